@@ -1,0 +1,99 @@
+//! Errors that give the place, the cause and the next step.
+
+use std::fmt;
+use std::ops::Range;
+use std::sync::Arc;
+
+use annotate_snippets::{AnnotationKind, Level, Renderer, Snippet};
+
+/// A file that a user wrote, kept so that errors can quote it.
+#[derive(Debug)]
+pub struct Document {
+    pub name: String,
+    pub text: String,
+}
+
+#[derive(Clone, Debug)]
+pub struct Place {
+    pub document: Arc<Document>,
+    pub span: Range<usize>,
+}
+
+impl fmt::Display for Place {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        let line = self.document.text[..self.span.start].matches('\n').count() + 1;
+        write!(f, "{}:{line}", self.document.name)
+    }
+}
+
+/// An error for the user to act on. It may sit anywhere in an [`anyhow::Error`], also as context.
+#[derive(Debug, Default)]
+pub struct Problem {
+    cause: String,
+    places: Vec<Place>,
+    hint: Option<String>,
+}
+
+impl Problem {
+    pub fn new(cause: impl Into<String>) -> Self {
+        Self { cause: cause.into(), ..Self::default() }
+    }
+
+    pub fn at<'a>(mut self, place: impl Into<Option<&'a Place>>) -> Self {
+        self.places.extend(place.into().cloned());
+        self
+    }
+
+    pub fn hint(mut self, hint: impl Into<String>) -> Self {
+        self.hint = Some(hint.into());
+        self
+    }
+}
+
+impl fmt::Display for Problem {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        f.write_str(&self.cause)
+    }
+}
+
+impl std::error::Error for Problem {}
+
+/// The text that ends a failed command.
+pub fn render(error: &anyhow::Error) -> String {
+    let problem = error.downcast_ref::<Problem>();
+    let title = format!("{error:#}");
+    let snippets = problem.iter().flat_map(|problem| &problem.places).map(|place| {
+        Snippet::source(&place.document.text)
+            .path(&place.document.name)
+            .annotation(AnnotationKind::Primary.span(place.span.clone()))
+    });
+    let report = [Level::ERROR.secondary_title(&title).elements(snippets)];
+    let text = Renderer::plain().render(&report);
+    match problem.and_then(|problem| problem.hint.as_deref()).or_else(|| system_hint(error)) {
+        Some(hint) => format!("{text}\nhint: {hint}"),
+        None => text,
+    }
+}
+
+fn system_hint(error: &anyhow::Error) -> Option<&'static str> {
+    use std::io::ErrorKind::*;
+    match error.chain().find_map(|cause| cause.downcast_ref::<std::io::Error>())?.kind() {
+        StorageFull | QuotaExceeded => {
+            Some("free some space (`kimg store gc` may help), then run the command again")
+        }
+        PermissionDenied | ReadOnlyFilesystem => Some("check that this user may use that path"),
+        NotFound => Some("check the path"),
+        _ => None,
+    }
+}
+
+/// The candidate that `word` is most likely a typo of.
+pub fn nearest<'a>(word: &str, candidates: impl IntoIterator<Item = &'a str>) -> Option<&'a str> {
+    let word = word.trim().to_lowercase();
+    candidates
+        .into_iter()
+        .map(|candidate| (strsim::jaro_winkler(&word, &candidate.to_lowercase()), candidate))
+        .filter(|(likeness, _)| *likeness > 0.7)
+        .max_by(|a, b| a.0.total_cmp(&b.0))
+        .map(|(_, candidate)| candidate)
+}

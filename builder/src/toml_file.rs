@@ -1,0 +1,50 @@
+//! Reads the TOML files that users write.
+
+use std::io::Read;
+use std::path::Path;
+use std::sync::Arc;
+
+use anyhow::{Context, Result, bail};
+use serde::de::DeserializeOwned;
+
+use crate::problem::{Document, Place, Problem, nearest};
+
+const MAX_BYTES: u64 = 16 << 20;
+
+pub fn read(path: &Path) -> Result<Arc<Document>> {
+    let name = path.display().to_string();
+    let mut bytes = Vec::new();
+    fs_err::File::open(path)?.take(MAX_BYTES + 1).read_to_end(&mut bytes)?;
+    if bytes.len() as u64 > MAX_BYTES {
+        bail!(
+            Problem::new(format!("{name} is over 16 MiB")).hint("check that it is the file meant")
+        );
+    }
+    let text = String::from_utf8(bytes)
+        .with_context(|| Problem::new(format!("{name} is not UTF-8")).hint("save it as UTF-8"))?;
+    // TOML keeps a file's line ends inside multi-line strings, which would carry them into images.
+    let text = text.trim_start_matches('\u{feff}').replace("\r\n", "\n");
+    Ok(Arc::new(Document { name, text }))
+}
+
+pub fn parse<T: DeserializeOwned>(document: &Arc<Document>) -> Result<T, Problem> {
+    toml::from_str(&document.text).map_err(|error| explain(document, &error))
+}
+
+pub fn explain(document: &Arc<Document>, error: &toml::de::Error) -> Problem {
+    let place = Place { document: document.clone(), span: error.span().unwrap_or_default() };
+    let message = error.message().replace(" field `", " key `").replace(" variant `", " value `");
+    let (cause, hint) = match message.split_once(", expected ") {
+        Some((cause, expected)) if cause.starts_with("unknown ") => {
+            let likely = quoted(cause).next().and_then(|word| nearest(word, quoted(expected)));
+            let hint = likely.map(|word| format!("did you mean `{word}`?"));
+            (cause, hint.unwrap_or_else(|| format!("use {expected}")))
+        }
+        _ => (message.as_str(), "correct that line, then run the command again".to_owned()),
+    };
+    Problem::new(cause).at(&place).hint(hint)
+}
+
+fn quoted(text: &str) -> impl Iterator<Item = &str> {
+    text.split('`').skip(1).step_by(2)
+}

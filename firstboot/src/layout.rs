@@ -1,0 +1,71 @@
+//! Where the builder puts things in an image, and so where the agent finds them.
+
+use std::fmt;
+use std::str::FromStr;
+
+use anyhow::{Context, Result, bail};
+use hex::FromHex;
+use uuid::{Uuid, uuid};
+
+/// The agent in the root. The initrd holds the same file as `/init`.
+pub const AGENT: &str = "/usr/bin/kimg-firstboot";
+
+/// An OCI layout of the baked images. Each entry of its index has an [`IMAGE_NAME`] annotation.
+pub const BAKED_IMAGES: &str = "/usr/lib/kimg/images";
+pub const IMAGE_NAME: &str = "io.containerd.image.name";
+
+/// The initrd's kernel modules: plain ELF files, whose names sort dependencies first.
+pub const INITRD_MODULES: &str = "/modules";
+
+/// GPT partition types. Only the ESP's is standard, so that no other tool mounts ours unasked.
+pub const ESP_TYPE: Uuid = uuid!("c12a7328-f81f-11d2-ba4b-00a0c93ec93b");
+pub const SLOT_TYPE: Uuid = uuid!("6b696d67-736c-4f74-8d1e-5b0c7a3f9e01");
+pub const STATE_TYPE: Uuid = uuid!("6b696d67-7374-4174-8d1e-5b0c7a3f9e02");
+
+/// The block size of the root file system and of its hash tree.
+pub const BLOCK: u64 = 4096;
+
+/// The kernel argument that gives the size of each root slot, in bytes.
+pub const SLOT_SIZE_ARGUMENT: &str = "kimg.slot_size";
+
+/// What dm-verity needs to check a slot: SHA-256, format 1.
+///
+/// A slot holds `data_blocks` of EROFS, one block with veritysetup's header, then the hash tree.
+/// The header serves outside tools only: nothing vouches for it, so the agent never reads it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Verity {
+    pub root_hash: [u8; 32],
+    pub salt: [u8; 32],
+    pub data_blocks: u64,
+}
+
+impl Verity {
+    /// The kernel argument whose value is this, as `ROOT_HASH:SALT:DATA_BLOCKS`.
+    pub const ARGUMENT: &str = "kimg.verity";
+
+    pub fn first_hash_block(&self) -> u64 {
+        self.data_blocks + 1
+    }
+}
+
+impl fmt::Display for Verity {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        let (root_hash, salt) = (hex::encode(self.root_hash), hex::encode(self.salt));
+        write!(f, "{root_hash}:{salt}:{}", self.data_blocks)
+    }
+}
+
+impl FromStr for Verity {
+    type Err = anyhow::Error;
+
+    fn from_str(text: &str) -> Result<Self> {
+        let [root_hash, salt, data_blocks] = text.split(':').collect::<Vec<_>>()[..] else {
+            bail!("{} is not ROOT_HASH:SALT:DATA_BLOCKS", Self::ARGUMENT);
+        };
+        Ok(Self {
+            root_hash: FromHex::from_hex(root_hash).context("bad root hash")?,
+            salt: FromHex::from_hex(salt).context("bad salt")?,
+            data_blocks: data_blocks.parse().context("bad block count")?,
+        })
+    }
+}
