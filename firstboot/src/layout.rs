@@ -69,3 +69,12 @@ impl FromStr for Verity {
         })
     }
 }
+
+/// Where the node's state is mounted: its partition, or a folder that a container is given.
+pub const STATE: &str = "/run/kimg/state";
+
+/// A NoCloud seed as a folder, for nodes that have no disk to carry one.
+pub const SEED_FOLDER: &str = "/run/kimg/seed";
+
+/// An image without this program is not a Kubernetes node.
+pub const KUBELET: &str = "/usr/bin/kubelet";

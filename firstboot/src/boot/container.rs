@@ -1,0 +1,35 @@
+//! Makes a container look enough like a machine, and keeps it from the host's kernel settings.
+
+use anyhow::Result;
+use kimg_firstboot::pki::random;
+use nix::mount::MsFlags;
+
+use super::remount;
+use crate::system::{self, PUBLIC};
+
+/// The kubelet stops unless it finds these values or can write them.
+const KUBELET_SETTINGS: [(&str, &str); 6] = [
+    ("vm/overcommit_memory", "1"),
+    ("vm/panic_on_oom", "0"),
+    ("kernel/panic", "10"),
+    ("kernel/panic_on_oops", "1"),
+    ("kernel/keys/root_maxkeys", "1000000"),
+    ("kernel/keys/root_maxbytes", "25000000"),
+];
+
+pub fn prepare() -> Result<()> {
+    // The runtime has made all of /proc/sys read-only. These settings are the container's own.
+    remount("/proc/sys/net", "/proc/sys/net", MsFlags::MS_BIND)?;
+    remount("", "/proc/sys/net", MsFlags::MS_BIND | MsFlags::MS_REMOUNT)?;
+
+    let boot_id = uuid::Builder::from_random_bytes(random()).into_uuid().to_string();
+    for (name, value) in KUBELET_SETTINGS.into_iter().chain([("kernel/random/boot_id", &*boot_id)])
+    {
+        let stand_in = format!("/run/kimg/sysctl/{name}");
+        system::write(&stand_in, format!("{value}\n"), PUBLIC)?;
+        remount(&stand_in, &format!("/proc/sys/{name}"), MsFlags::MS_BIND)?;
+    }
+    // The kubelet insists on opening the kernel's log.
+    fs_err::os::unix::fs::symlink("null", "/dev/kmsg")?;
+    Ok(())
+}

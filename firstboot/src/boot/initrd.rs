@@ -1,0 +1,139 @@
+//! From the kernel's hand-over to a verified root with its state mounted.
+
+use std::path::Path;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, bail};
+use kimg_firstboot::layout::{INITRD_MODULES, SLOT_SIZE_ARGUMENT, Verity};
+use nix::errno::Errno;
+use nix::kmod::{ModuleInitFlags, finit_module};
+use nix::mount::MsFlags;
+use uuid::Uuid;
+
+use super::choose::{Choice, choose};
+use super::disk::Disk;
+use super::{mount, remount, state, verity};
+use crate::step::{Poll, Reported, Step, step};
+use crate::system;
+
+const NEW_ROOT: &str = "/sysroot";
+const EFI_VARIABLES: &str = "/sys/firmware/efi/efivars";
+/// Set by systemd-boot or the UKI's stub: the id of the ESP that the firmware started.
+const BOOTED_ESP: &str = "LoaderDevicePartUUID-4a67b082-0a4c-41cf-b6c7-440b29bb8c4f";
+
+/// How long no new disk must have appeared before a fresh one is taken to be alone.
+const SETTLING: Duration = Duration::from_secs(1);
+
+const API_FILE_SYSTEMS: [(&str, &str, &str); 4] = [
+    ("devtmpfs", "/dev", "mode=755"),
+    ("proc", "/proc", ""),
+    ("sysfs", "/sys", ""),
+    ("tmpfs", "/run", "mode=755,size=20%"),
+];
+
+pub fn prepare() -> Result<(), Reported> {
+    // Until these are mounted, no more than the last console can be found.
+    let mounted = API_FILE_SYSTEMS
+        .into_iter()
+        .try_for_each(|(kind, path, options)| mount(kind, kind, path, MsFlags::MS_NOSUID, options));
+    let (mut disk, slot, verity) = step("disk", |step| {
+        mounted?;
+        load_modules(step)?;
+        let command_line = fs_err::read_to_string("/proc/cmdline")?;
+        let verity: Verity = argument(&command_line, Verity::ARGUMENT)?.parse()?;
+        let slot_size = argument(&command_line, SLOT_SIZE_ARGUMENT)?.parse()?;
+        let mut disk = find_disk(step)?;
+        let slot = disk.slot_holding(&verity)?;
+        disk.lay_out(slot_size)?;
+        Ok((disk, slot, verity))
+    })?;
+    step("root", |_| {
+        let device = verity::open(&disk.partition_device(slot), &verity)?;
+        mount("erofs", &device, NEW_ROOT, MsFlags::MS_RDONLY, "")?;
+        switch_root()
+    })?;
+    step("state", |step| state::mount_partition(step, &mut disk))
+}
+
+fn argument<'a>(command_line: &'a str, name: &str) -> Result<&'a str> {
+    let mut words = command_line.split_whitespace();
+    let value = words.find_map(|word| word.strip_prefix(name)?.strip_prefix('='));
+    value.with_context(|| format!("the kernel's command line has no {name}"))
+}
+
+fn load_modules(step: &Step) -> Result<()> {
+    if !Path::new(INITRD_MODULES).exists() {
+        return Ok(());
+    }
+    let modules = fs_err::read_dir(INITRD_MODULES)?.map(|entry| Ok(entry?.path()));
+    let mut modules = modules.collect::<Result<Vec<_>>>()?;
+    modules.sort();
+    for module in modules {
+        match finit_module(fs_err::File::open(&module)?, c"", ModuleInitFlags::empty()) {
+            // A driver for hardware that this machine lacks says ENODEV.
+            Ok(()) | Err(Errno::EEXIST | Errno::ENODEV) => {}
+            Err(error) => step.note(&format!("cannot load {}: {error}", module.display())),
+        }
+    }
+    // Nothing else would free the memory that the initrd takes.
+    Ok(fs_err::remove_dir_all(INITRD_MODULES)?)
+}
+
+/// `None` where the firmware does not tell, which [`choose`] allows for.
+fn booted_esp() -> Option<Uuid> {
+    mount("efivarfs", "efivarfs", EFI_VARIABLES, MsFlags::MS_NOSUID, "").ok()?;
+    let variable = system::read_if_present(Path::new(EFI_VARIABLES).join(BOOTED_ESP)).ok()??;
+    // Four bytes of attributes, then ASCII as UTF-16.
+    let text: Vec<u8> = variable.into_iter().skip(4).filter(|&byte| byte != 0).collect();
+    Uuid::try_parse_ascii(&text).ok()
+}
+
+fn find_disk(step: &Step) -> Result<Disk> {
+    let booted = booted_esp();
+    let (mut count, mut changed) = (0, Instant::now());
+    step.wait(|| {
+        let mut disks = Disk::all()?;
+        if disks.len() != count {
+            (count, changed) = (disks.len(), Instant::now());
+        }
+        let tables: Vec<_> = disks.iter().map(|disk| &disk.table).collect();
+        let names = |among: &[usize]| {
+            among.iter().map(|&at| &*disks[at].device).collect::<Vec<_>>().join(", ")
+        };
+        Ok(match choose(&tables, booted) {
+            Choice::Use(at)
+                if disks[at].table.state().is_some() || changed.elapsed() > SETTLING =>
+            {
+                Poll::Ready(disks.swap_remove(at))
+            }
+            Choice::Use(_) => Poll::Pending("disks to stop appearing".into()),
+            Choice::NotFound => Poll::Pending(
+                "the boot disk; its driver may be missing from `initrd_modules` in the recipe"
+                    .into(),
+            ),
+            Choice::Twins(twins) => bail!(
+                "nothing tells which of {} is this machine's disk, so none was changed. Detach all \
+                 but one, then boot again",
+                names(&twins)
+            ),
+            Choice::FreshBesideUsed { fresh, used } => bail!(
+                "the firmware started a fresh image on {}, but a node's state is on {}, so nothing \
+                 was changed. Boot from the used disk to go on as that node, or detach it to start \
+                 a new one",
+                names(&[fresh]),
+                names(&used)
+            ),
+        })
+    })
+}
+
+fn switch_root() -> Result<()> {
+    for (_, path, _) in API_FILE_SYSTEMS {
+        remount(path, &format!("{NEW_ROOT}{path}"), MsFlags::MS_MOVE)?;
+    }
+    fs_err::remove_file("/init")?;
+    std::env::set_current_dir(NEW_ROOT)?;
+    remount(".", "/", MsFlags::MS_MOVE)?;
+    std::os::unix::fs::chroot(".")?;
+    Ok(std::env::set_current_dir("/")?)
+}

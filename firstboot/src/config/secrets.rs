@@ -1,0 +1,72 @@
+//! What only the operator and the control plane may know.
+
+use std::fmt;
+
+use anyhow::{Result, ensure};
+use serde::{Deserialize, Serialize};
+use time::{Duration, OffsetDateTime};
+
+use crate::pki::{Authority, CLOCK_SKEW, Key, Validity, random};
+
+const PERMIT: Duration = Duration::DAY;
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Secrets {
+    #[serde(with = "time::serde::rfc3339")]
+    pub created: OffsetDateTime,
+    pub ca: Authority,
+    pub etcd_ca: Authority,
+    pub front_proxy_ca: Authority,
+    pub service_account_key: Key,
+    /// The first encrypts Secrets at rest, and any of them decrypts.
+    pub encryption_keys: Vec<EncryptionKey>,
+}
+
+#[derive(Clone, PartialEq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct EncryptionKey {
+    pub name: String,
+    #[serde(with = "hex")]
+    pub secret: [u8; 32],
+}
+
+impl fmt::Debug for EncryptionKey {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        write!(f, "EncryptionKey({})", self.name)
+    }
+}
+
+impl Secrets {
+    pub fn generate(now: OffsetDateTime) -> Result<Self> {
+        let created = now.replace_nanosecond(0)?;
+        Ok(Self {
+            created,
+            ca: Authority::generate("kubernetes", created)?,
+            etcd_ca: Authority::generate("etcd-ca", created)?,
+            front_proxy_ca: Authority::generate("front-proxy-ca", created)?,
+            service_account_key: Key::generate()?,
+            encryption_keys: vec![EncryptionKey { name: "key1".into(), secret: random() }],
+        })
+    }
+
+    pub fn check(&self) -> Result<()> {
+        ensure!(!self.encryption_keys.is_empty(), "there is no encryption key");
+        [&self.ca, &self.etcd_ca, &self.front_proxy_ca].into_iter().try_for_each(Authority::check)
+    }
+
+    /// When the permit to found the cluster ends, unless the operator gives another.
+    pub fn permit_end(&self) -> OffsetDateTime {
+        self.created + PERMIT
+    }
+
+    /// The earliest time that a clock can show and be believed.
+    pub fn earliest(&self) -> OffsetDateTime {
+        self.created - CLOCK_SKEW
+    }
+
+    /// Starts with the CAs, so that a certificate made under a wrong clock survives its correction.
+    pub fn validity(&self, now: OffsetDateTime, lifetime: Duration) -> Validity {
+        self.earliest()..now.max(self.created) + lifetime
+    }
+}

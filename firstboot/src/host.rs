@@ -1,0 +1,102 @@
+//! The machine's name and address.
+
+use std::net::Ipv4Addr;
+
+use anyhow::{Context, Result};
+use ipnet::Ipv4Net;
+use kimg_firstboot::config::{DnsName, Host};
+
+use crate::step::Poll;
+use crate::system::{self, PUBLIC};
+
+const OUR_LINE: &str = "# kimg";
+
+/// The one address that etcd, the API server and the kubelet all use.
+#[derive(Clone, Debug)]
+pub struct Link {
+    pub interface: String,
+    pub address: Ipv4Addr,
+}
+
+/// A name for a machine that metadata gives none: unique, and the same at every boot.
+pub fn default_name() -> Result<DnsName> {
+    let id = fs_err::read_to_string("/etc/machine-id")?;
+    format!("node-{}", id.get(..8).context("/etc/machine-id is empty")?).parse()
+}
+
+/// Names the machine. A name that does not resolve locally makes every component wait on DNS.
+pub fn set_name(name: &DnsName, address: Option<Ipv4Addr>) -> Result<()> {
+    nix::unistd::sethostname(name.as_str()).context("cannot set the host name")?;
+    system::write("/etc/hostname", format!("{name}\n"), PUBLIC)?;
+    let hosts = system::read_if_present("/etc/hosts")?.unwrap_or_default();
+    let hosts = hosts_with(&String::from_utf8_lossy(&hosts), name, address);
+    system::write_durably("/etc/hosts", hosts, PUBLIC)
+}
+
+fn hosts_with(hosts: &str, name: &DnsName, address: Option<Ipv4Addr>) -> String {
+    let others = hosts.lines().filter(|line| !line.ends_with(OUR_LINE)).map(String::from);
+    let ours = address.map(|address| format!("{address} {name} {OUR_LINE}"));
+    others.chain(ours).map(|line| line + "\n").collect()
+}
+
+/// Finds which of `hosts` this machine is.
+pub fn find_among(hosts: &[Host]) -> Result<Poll<Link>> {
+    let wanted: Vec<_> = hosts.iter().flat_map(resolve).collect();
+    let links = nix::ifaddrs::getifaddrs()?.filter_map(|entry| {
+        let address = entry.address?.as_sockaddr_in()?.ip();
+        (!address.is_loopback()).then_some(Link { interface: entry.interface_name, address })
+    });
+    let links: Vec<_> = links.collect();
+    Ok(match links.iter().find(|link| wanted.contains(&link.address)) {
+        Some(link) => Poll::Ready(link.clone()),
+        None => {
+            let hosts: Vec<_> = hosts.iter().map(Host::to_string).collect();
+            let own: Vec<_> = links.iter().map(|link| link.address).collect();
+            let hosts = hosts.join(", ");
+            Poll::Pending(format!(
+                "an address in control_plane ({hosts}); this machine has {own:?}"
+            ))
+        }
+    })
+}
+
+/// A static program cannot load the image's name services, so `getent` is asked.
+fn resolve(host: &Host) -> Vec<Ipv4Addr> {
+    match host {
+        Host::Address(address) => vec![*address],
+        Host::Name(name) => {
+            let answer = system::run("getent", &["ahostsv4", name.as_str()]).unwrap_or_default();
+            answer.split_whitespace().filter_map(|word| word.parse().ok()).collect()
+        }
+    }
+}
+
+/// Without a default route, the kernel would refuse the node's own connections to Services before
+/// kube-proxy's rules could redirect them.
+pub fn route_services(range: Ipv4Net, link: &Link) -> Result<()> {
+    if system::run("ip", &["-4", "route", "show", "default"])?.is_empty() {
+        system::run("ip", &["route", "replace", &range.to_string(), "dev", &link.interface])?;
+    }
+    Ok(())
+}
+
+/// Whether the network gave this machine a DNS server.
+pub fn has_resolver() -> Result<bool> {
+    let file = system::read_if_present("/run/systemd/resolve/resolv.conf")?.unwrap_or_default();
+    Ok(file.split(|&byte| byte == b'\n').any(|line| line.starts_with(b"nameserver")))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_our_line_of_hosts_is_replaced() {
+        let name = "one".parse().unwrap();
+        let theirs = "127.0.0.1 localhost\n192.0.2.9 nas\n";
+        let first = hosts_with(theirs, &name, Some([192, 0, 2, 1].into()));
+        let second = hosts_with(&first, &name, Some([192, 0, 2, 2].into()));
+        assert_eq!(second, format!("{theirs}192.0.2.2 one # kimg\n"));
+        assert_eq!(hosts_with(&second, &name, None), theirs);
+    }
+}

@@ -1,0 +1,145 @@
+//! The API server, the controller manager and the scheduler.
+
+use base64::prelude::{BASE64_STANDARD, Engine};
+use kimg_firstboot::config::{API_PORT, Component, NODE_PREFIX, Secrets};
+use kimg_firstboot::pki::Subject;
+use serde_json::json;
+
+use super::plan_client;
+use crate::etcd;
+use crate::plan::Content::{Private, Public, Template};
+use crate::plan::{Ca, CommandLine, Node, PKI, Plan};
+
+const FRONT_PROXY_CLIENT: &str = "front-proxy-client";
+
+pub fn plan(plan: &mut Plan, node: &Node) {
+    for ca in [Ca::Kubernetes, Ca::Etcd, Ca::FrontProxy] {
+        let certificate = ca.of(&node.config.secrets).certificate.pem();
+        plan.file(ca.files().certificate, Public(certificate.into()));
+    }
+    let signing_key = node.config.secrets.service_account_key.pem();
+    let signing_key = plan.file(format!("{PKI}/sa.key"), Private(signing_key.into()));
+    api_server(plan, node, &signing_key);
+    controller_manager(plan, node, &signing_key);
+    controller(plan, node, Component::KubeScheduler, "scheduler");
+}
+
+fn api_server(plan: &mut Plan, node: &Node, signing_key: &str) {
+    let (cluster, secrets) = (&node.config.cluster, &node.config.secrets);
+    let serving = Subject::server("kube-apiserver", api_hosts(node));
+    let serving = plan.certificate("apiserver", Ca::Kubernetes, serving);
+    let mut client = |name, ca, user| plan.certificate(name, ca, Subject::client(user));
+    let to_etcd = client("apiserver-etcd-client", Ca::Etcd, "kube-apiserver-etcd-client");
+    let to_kubelet =
+        client("apiserver-kubelet-client", Ca::Kubernetes, "kube-apiserver-kubelet-client");
+    let to_extensions = client(FRONT_PROXY_CLIENT, Ca::FrontProxy, FRONT_PROXY_CLIENT);
+    let verifying_key = Public(secrets.service_account_key.public_pem());
+    let verifying_key = plan.file(format!("{PKI}/sa.pub"), verifying_key);
+    let encryption = plan.file("/etc/kubernetes/encryption.json", Private(encryption(secrets)));
+    let authentication = plan.file("/etc/kubernetes/authentication.yaml", Template);
+
+    plan.command(Component::KubeApiserver)
+        .flag("advertise-address", node.address)
+        .flag("secure-port", API_PORT)
+        .flag("tls-cert-file", serving.certificate)
+        .flag("tls-private-key-file", serving.key)
+        .flag("client-ca-file", Ca::Kubernetes.files().certificate)
+        .flag("authentication-config", authentication)
+        .flag("authorization-mode", "Node,RBAC")
+        .flag("enable-admission-plugins", "NodeRestriction")
+        .flag("allow-privileged", true)
+        .flag("profiling", false)
+        .flag("service-cluster-ip-range", cluster.service_range)
+        .flag("encryption-provider-config", encryption)
+        .flag("etcd-servers", etcd::CLIENT_URL)
+        .flag("etcd-cafile", Ca::Etcd.files().certificate)
+        .flag("etcd-certfile", to_etcd.certificate)
+        .flag("etcd-keyfile", to_etcd.key)
+        .flag("kubelet-certificate-authority", Ca::Kubernetes.files().certificate)
+        .flag("kubelet-client-certificate", to_kubelet.certificate)
+        .flag("kubelet-client-key", to_kubelet.key)
+        .flag("kubelet-preferred-address-types", "InternalIP")
+        .flag("proxy-client-cert-file", to_extensions.certificate)
+        .flag("proxy-client-key-file", to_extensions.key)
+        .flag("requestheader-client-ca-file", Ca::FrontProxy.files().certificate)
+        .flag("requestheader-allowed-names", FRONT_PROXY_CLIENT)
+        .flag("requestheader-username-headers", "X-Remote-User")
+        .flag("requestheader-group-headers", "X-Remote-Group")
+        .flag("requestheader-extra-headers-prefix", "X-Remote-Extra-")
+        .flag("service-account-issuer", format!("https://{API_NAME}.{}", cluster.dns_domain))
+        .flag("service-account-key-file", verifying_key)
+        .flag("service-account-signing-key-file", signing_key)
+        // Open watches would otherwise hold up every reboot for a minute.
+        .flag("shutdown-watch-termination-grace-period", "2s");
+}
+
+const API_NAME: &str = "kubernetes.default.svc";
+
+fn api_hosts(node: &Node) -> Vec<String> {
+    let cluster = &node.config.cluster;
+    let mut hosts = node.own_hosts();
+    hosts.extend(cluster.control_plane.iter().chain(&cluster.extra_names).map(ToString::to_string));
+    hosts.extend([cluster.endpoint().host.to_string(), cluster.api_service().to_string()]);
+    hosts.extend(["kubernetes", "kubernetes.default", API_NAME].map(String::from));
+    hosts.push(format!("{API_NAME}.{}", cluster.dns_domain));
+    hosts.sort();
+    hosts.dedup();
+    hosts
+}
+
+fn encryption(secrets: &Secrets) -> String {
+    let keys = secrets.encryption_keys.iter();
+    let keys =
+        keys.map(|key| json!({"name": key.name, "secret": BASE64_STANDARD.encode(key.secret)}));
+    let provider = json!({ "secretbox": { "keys": keys.collect::<Vec<_>>() } });
+    let config = json!({
+        "apiVersion": "apiserver.config.k8s.io/v1",
+        "kind": "EncryptionConfiguration",
+        "resources": [{ "resources": ["secrets"], "providers": [provider] }],
+    });
+    config.to_string()
+}
+
+fn controller_manager(plan: &mut Plan, node: &Node, signing_key: &str) {
+    let (cluster, ca) = (&node.config.cluster, Ca::Kubernetes.files());
+    plan.file(&ca.key, Private(node.config.secrets.ca.key.pem().into()));
+    controller(plan, node, Component::KubeControllerManager, "controller-manager")
+        .flag("cluster-name", &cluster.name)
+        .flag("allocate-node-cidrs", true)
+        .flag("cluster-cidr", cluster.pod_range)
+        .flag("node-cidr-mask-size", NODE_PREFIX)
+        .flag("service-cluster-ip-range", cluster.service_range)
+        .flag("root-ca-file", &ca.certificate)
+        .flag("cluster-signing-cert-file", &ca.certificate)
+        .flag("cluster-signing-key-file", &ca.key)
+        .flag("service-account-private-key-file", signing_key)
+        .flag("use-service-account-credentials", true)
+        .flag("flex-volume-plugin-dir", "/var/lib/kubelet/volumeplugins")
+        // Each controller gets an account and a token before any starts: seconds, at the default rate.
+        .flag("kube-api-qps", 200)
+        .flag("kube-api-burst", 400);
+}
+
+/// What the controller manager and the scheduler have in common.
+fn controller<'a>(
+    plan: &'a mut Plan,
+    node: &Node,
+    component: Component,
+    name: &str,
+) -> &'a mut CommandLine {
+    let kubeconfig = plan_client(plan, node, name, Subject::client(format!("system:{component}")));
+    // Given no certificate, each would first spend time on RSA keys for one of its own.
+    let serving = Subject::server(component.to_string(), node.own_hosts());
+    let serving = plan.certificate(name, Ca::Kubernetes, serving);
+    plan.command(component)
+        .flag("kubeconfig", &kubeconfig)
+        .flag("authentication-kubeconfig", &kubeconfig)
+        .flag("authorization-kubeconfig", &kubeconfig)
+        .flag("authentication-skip-lookup", true)
+        .flag("client-ca-file", Ca::Kubernetes.files().certificate)
+        .flag("bind-address", "127.0.0.1")
+        .flag("tls-cert-file", serving.certificate)
+        .flag("tls-private-key-file", serving.key)
+        .flag("profiling", false)
+        .flag("leader-elect", !node.is_alone())
+}

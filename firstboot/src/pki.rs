@@ -1,0 +1,188 @@
+//! Certificate authorities and what they issue. Every key is ECDSA P-256.
+
+use std::fmt;
+
+use anyhow::{Context, Result, ensure};
+use rcgen::ExtendedKeyUsagePurpose::{ClientAuth, ServerAuth};
+use rcgen::{
+    BasicConstraints, CertificateParams, DistinguishedName, DnType, IsCa, Issuer, KeyPair,
+    KeyUsagePurpose, SerialNumber,
+};
+use ring::digest::{SHA256, digest};
+use ring::rand::{SecureRandom, SystemRandom};
+use rustls::pki_types::CertificateDer;
+use rustls::pki_types::pem::PemObject;
+use serde::{Deserialize, Serialize};
+use time::{Duration, OffsetDateTime};
+
+/// How far behind the operator's clock a node's may be. It covers a clock set to any local time.
+pub const CLOCK_SKEW: Duration = Duration::DAY;
+const AUTHORITY_LIFETIME: Duration = Duration::days(3650);
+
+pub fn random<const N: usize>() -> [u8; N] {
+    let mut bytes = [0; N];
+    SystemRandom::new().fill(&mut bytes).expect("the kernel gives random bytes");
+    bytes
+}
+
+/// A private key, as PKCS #8 in PEM.
+#[derive(Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(try_from = "String")]
+pub struct Key(String);
+
+impl Key {
+    pub fn generate() -> Result<Self> {
+        Ok(Self(KeyPair::generate()?.serialize_pem()))
+    }
+
+    pub fn pem(&self) -> &str {
+        &self.0
+    }
+
+    pub fn public_pem(&self) -> String {
+        self.pair().public_key_pem()
+    }
+
+    fn pair(&self) -> KeyPair {
+        KeyPair::from_pem(&self.0).expect("a key is checked when it is read")
+    }
+}
+
+impl TryFrom<String> for Key {
+    type Error = &'static str;
+
+    fn try_from(pem: String) -> Result<Self, Self::Error> {
+        KeyPair::from_pem(&pem).map(|_| Self(pem)).map_err(|_| "not a private key")
+    }
+}
+
+impl fmt::Debug for Key {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        f.write_str("Key(hidden)")
+    }
+}
+
+/// An X.509 certificate in PEM.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(transparent)]
+pub struct Certificate(String);
+
+impl Certificate {
+    pub fn pem(&self) -> &str {
+        &self.0
+    }
+
+    /// `sha256:` and the digest of the DER form, as `openssl x509 -fingerprint -sha256` takes it.
+    pub fn fingerprint(&self) -> Result<String> {
+        Ok(format!("sha256:{}", hex::encode(digest(&SHA256, &self.der()?))))
+    }
+
+    fn der(&self) -> Result<CertificateDer<'static>> {
+        CertificateDer::from_pem_slice(self.0.as_bytes()).ok().context("not a certificate")
+    }
+}
+
+#[derive(Clone, Debug)]
+pub struct Identity {
+    pub certificate: Certificate,
+    pub key: Key,
+}
+
+/// Whom a certificate names, and what for.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Subject {
+    pub name: String,
+    pub group: Option<&'static str>,
+    /// The DNS names and addresses that it may serve at. With none, it cannot serve.
+    pub hosts: Vec<String>,
+    pub client: bool,
+}
+
+impl Subject {
+    pub fn client(name: impl Into<String>) -> Self {
+        Self { name: name.into(), client: true, ..Self::default() }
+    }
+
+    pub fn server(name: impl Into<String>, hosts: Vec<String>) -> Self {
+        Self { name: name.into(), hosts, ..Self::default() }
+    }
+
+    pub fn in_group(self, group: &'static str) -> Self {
+        Self { group: Some(group), ..self }
+    }
+}
+
+pub type Validity = std::ops::Range<OffsetDateTime>;
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Authority {
+    /// The certificate's common name, which is all that issuing needs from it.
+    name: String,
+    pub certificate: Certificate,
+    pub key: Key,
+}
+
+impl Authority {
+    pub fn generate(name: &str, now: OffsetDateTime) -> Result<Self> {
+        let key = Key::generate()?;
+        let mut params = params(name, None, now - CLOCK_SKEW..now + AUTHORITY_LIFETIME);
+        params.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
+        params.key_usages.push(KeyUsagePurpose::KeyCertSign);
+        let certificate = Certificate(params.self_signed(&key.pair())?.pem());
+        Ok(Self { name: name.into(), certificate, key })
+    }
+
+    /// Fails if the parts do not belong together, as after a slip in copying them.
+    pub fn check(&self) -> Result<()> {
+        let der = self.certificate.der()?;
+        let holds = |part: &[u8]| !part.is_empty() && der.windows(part.len()).any(|w| w == part);
+        let whole = holds(self.key.pair().public_key_raw()) && holds(self.name.as_bytes());
+        ensure!(whole, "a CA's name, certificate and key do not belong together");
+        Ok(())
+    }
+
+    pub fn issue(&self, subject: &Subject, key: Key, validity: Validity) -> Result<Identity> {
+        let issuer = Issuer::new(params(&self.name, None, validity.clone()), self.key.pair());
+        let mut params = params(&subject.name, subject.group, validity);
+        params.is_ca = IsCa::ExplicitNoCa;
+        params.use_authority_key_identifier_extension = true;
+        params.subject_alt_names = CertificateParams::new(&*subject.hosts)?.subject_alt_names;
+        params.extended_key_usages.extend(subject.client.then_some(ClientAuth));
+        params.extended_key_usages.extend((!subject.hosts.is_empty()).then_some(ServerAuth));
+        let certificate = Certificate(params.signed_by(&key.pair(), &issuer)?.pem());
+        Ok(Identity { certificate, key })
+    }
+}
+
+fn params(name: &str, group: Option<&str>, validity: Validity) -> CertificateParams {
+    let mut params = CertificateParams::default();
+    params.distinguished_name = DistinguishedName::new();
+    if let Some(group) = group {
+        params.distinguished_name.push(DnType::OrganizationName, group);
+    }
+    params.distinguished_name.push(DnType::CommonName, name);
+    // The default serial is a hash of the key, and keys outlive their certificates.
+    params.serial_number = Some(SerialNumber::from_slice(&random::<16>()));
+    params.key_usages = vec![KeyUsagePurpose::DigitalSignature];
+    (params.not_before, params.not_after) = (validity.start, validity.end);
+    params
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_authority_with_anothers_key_is_refused() {
+        let generate = || Authority::generate("kubernetes", OffsetDateTime::now_utc()).unwrap();
+        assert!(generate().check().is_ok());
+        assert!(Authority { key: generate().key, ..generate() }.check().is_err());
+    }
+
+    #[test]
+    fn debug_output_hides_keys() {
+        let authority = Authority::generate("kubernetes", OffsetDateTime::now_utc()).unwrap();
+        assert!(!format!("{authority:?}").contains("PRIVATE KEY"));
+    }
+}

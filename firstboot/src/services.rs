@@ -1,0 +1,106 @@
+//! The components, as systemd services.
+//!
+//! Their units are fixed files that run `kimg-firstboot exec COMPONENT`. Arguments thus never pass
+//! through systemd's quoting, and no reload is needed.
+
+use std::convert::Infallible;
+use std::os::unix::process::CommandExt;
+use std::process::Command;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, bail};
+use kimg_firstboot::config::Component;
+
+use crate::step::{Poll, Step};
+use crate::system::{self, PRIVATE};
+
+/// Enough for a control plane under software emulation. The agent then reports, and tries again.
+const PATIENCE: Duration = Duration::from_secs(600);
+
+fn arguments_file(component: &str) -> String {
+    format!("/run/kimg/arguments/{component}.json")
+}
+
+pub fn set_arguments(component: Component, arguments: &[String]) -> Result<()> {
+    system::write(arguments_file(&component.to_string()), serde_json::to_vec(arguments)?, PRIVATE)
+}
+
+pub fn exec(component: &str) -> Result<Infallible> {
+    let arguments: Vec<String> = serde_json::from_slice(&fs_err::read(arguments_file(component))?)?;
+    Err(Command::new(component).args(arguments).exec()).context(format!("cannot run {component}"))
+}
+
+fn systemctl(arguments: &[&str], components: &[Component]) -> Result<String> {
+    let units: Vec<_> = components.iter().map(|name| format!("{name}.service")).collect();
+    let units = units.iter().map(String::as_str);
+    system::run("systemctl", &arguments.iter().copied().chain(units).collect::<Vec<_>>())
+}
+
+pub fn start(components: &[Component]) -> Result<()> {
+    systemctl(&["start", "--no-block"], components).map(drop)
+}
+
+pub fn stop(component: Component) -> Result<()> {
+    systemctl(&["stop"], &[component]).map(drop)
+}
+
+/// Waits for something that `component` should bring about. Fails, with a log, if that takes too
+/// long or any component keeps exiting.
+pub fn wait_for<T>(
+    step: &Step,
+    component: Component,
+    mut ask: impl FnMut() -> Result<Poll<T>>,
+) -> Result<T> {
+    let began = Instant::now();
+    let mut checked = began;
+    step.wait(|| {
+        let answer = ask()?;
+        if let Poll::Pending(awaited) = &answer {
+            if began.elapsed() > PATIENCE {
+                show_log(step, component)?;
+                bail!("waited {} minutes for {awaited}", PATIENCE.as_secs() / 60);
+            }
+            // Each check costs a process, so a boot that goes well should see few.
+            if checked.elapsed() > Duration::from_secs(2) {
+                check_all(step)?;
+                checked = Instant::now();
+            }
+        }
+        Ok(answer)
+    })
+}
+
+fn check_all(step: &Step) -> Result<()> {
+    let states = systemctl(&["show", "--property=NRestarts,SubState"], &Component::ALL)?;
+    for (component, state) in Component::ALL.into_iter().zip(states.split("\n\n")) {
+        if keeps_exiting(state) {
+            show_log(step, component)?;
+            bail!("{component} keeps exiting");
+        }
+    }
+    Ok(())
+}
+
+fn keeps_exiting(state: &str) -> bool {
+    let property = |name| state.lines().find_map(|line| line.strip_prefix(name));
+    let restarts = property("NRestarts=").and_then(|count| count.parse::<u32>().ok());
+    restarts >= Some(2) && property("SubState=").is_some_and(|s| s.starts_with("auto-restart"))
+}
+
+fn show_log(step: &Step, component: Component) -> Result<()> {
+    let unit = format!("_SYSTEMD_UNIT={component}.service");
+    step.log(&system::run("journalctl", &["--boot", "--lines=20", "--output=cat", &unit])?);
+    Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn one_exit_is_forgiven_and_so_is_a_recovery() {
+        assert!(!keeps_exiting("NRestarts=0\nSubState=auto-restart"));
+        assert!(!keeps_exiting("NRestarts=9\nSubState=running"));
+        assert!(keeps_exiting("NRestarts=2\nSubState=auto-restart"));
+    }
+}

@@ -1,0 +1,63 @@
+//! Running the image's programs, and writing files.
+
+use std::io::{ErrorKind, Write};
+use std::path::Path;
+use std::process::Command;
+
+use anyhow::{Context, Result, ensure};
+use fs_err::os::unix::fs::OpenOptionsExt;
+
+pub const PUBLIC: u32 = 0o644;
+pub const PRIVATE: u32 = 0o600;
+
+/// Runs a program to its end and returns what it printed.
+pub fn run(program: &str, arguments: &[&str]) -> Result<String> {
+    let output = Command::new(program).args(arguments).output();
+    let output = output.with_context(|| format!("cannot run {program}"))?;
+    let complaint = String::from_utf8_lossy(&output.stderr);
+    ensure!(output.status.success(), "{program} ended with {}: {complaint}", output.status);
+    Ok(String::from_utf8_lossy(&output.stdout).into())
+}
+
+pub fn read_if_present(path: impl AsRef<Path>) -> Result<Option<Vec<u8>>> {
+    match fs_err::read(path) {
+        Err(error) if error.kind() == ErrorKind::NotFound => Ok(None),
+        result => Ok(Some(result?)),
+    }
+}
+
+/// Replaces a file in one step. It may not survive a power cut, so it suits what every boot derives.
+pub fn write(path: impl AsRef<Path>, content: impl AsRef<[u8]>, mode: u32) -> Result<()> {
+    replace(path.as_ref(), content.as_ref(), mode, |_| Ok(()))
+}
+
+/// Replaces a file such that a power cut leaves the old or the new, and after this returns, the new.
+pub fn write_durably(path: impl AsRef<Path>, content: impl AsRef<[u8]>, mode: u32) -> Result<()> {
+    let path = path.as_ref();
+    replace(path, content.as_ref(), mode, fs_err::File::sync_all)?;
+    Ok(fs_err::File::open(folder_of(path)?)?.sync_all()?)
+}
+
+fn replace(
+    path: &Path,
+    content: &[u8],
+    mode: u32,
+    before_renaming: fn(&fs_err::File) -> std::io::Result<()>,
+) -> Result<()> {
+    fs_err::create_dir_all(folder_of(path)?)?;
+    let draft = path.with_added_extension("kimg-new");
+    let mut options = fs_err::OpenOptions::new();
+    let mut file = options.write(true).create(true).truncate(true).mode(mode).open(&draft)?;
+    file.write_all(content)?;
+    before_renaming(&file)?;
+    Ok(fs_err::rename(draft, path)?)
+}
+
+fn folder_of(path: &Path) -> Result<&Path> {
+    path.parent().with_context(|| format!("{} is not a file", path.display()))
+}
+
+/// A runtime tells init by a variable, and systemd tells all others by a file.
+pub fn in_container() -> bool {
+    std::env::var_os("container").is_some() || Path::new("/run/systemd/container").exists()
+}
