@@ -1,0 +1,77 @@
+//! The cluster file. Its meaning is a [`Settings`], which holds no secret.
+
+use std::ops::Range;
+use std::path::Path;
+use std::sync::Arc;
+
+use anyhow::Result;
+pub use kimg_firstboot::config::Settings;
+use toml::de::DeTable;
+
+use crate::problem::{Document, Place, Problem};
+use crate::toml_file;
+
+pub fn read(path: &Path) -> Result<Settings> {
+    Ok(parse(&toml_file::read(path)?)?)
+}
+
+pub fn parse(document: &Arc<Document>) -> Result<Settings, Problem> {
+    let settings: Settings = toml_file::parse(document)?;
+    settings.check().map_err(|invalid| {
+        let span = span_of(&document.text, &invalid.path).unwrap_or_default();
+        let place = Place { document: document.clone(), span };
+        Problem::new(invalid.cause).at(&place).hint(invalid.hint)
+    })?;
+    Ok(settings)
+}
+
+fn span_of(text: &str, path: &[String]) -> Option<Range<usize>> {
+    let root = DeTable::parse(text).ok()?;
+    let (last, tables) = path.split_last()?;
+    let mut table = root.get_ref();
+    for key in tables {
+        table = table.get(key.as_str())?.get_ref().as_table()?;
+    }
+    Some(table.get(last.as_str())?.span())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::problem::render;
+
+    fn parse_text(control_plane: &str, rest: &str) -> Result<Settings, String> {
+        let text = format!("name = 'prod'\ncontrol_plane = [{control_plane}]\n{rest}\n");
+        parse(&Arc::new(Document { name: "c.toml".into(), text })).map_err(|p| render(&p.into()))
+    }
+
+    #[test]
+    fn equal_meaning_is_equal() {
+        let plain = parse_text("'cp.example'", "flags.kubelet.v = '2'").unwrap();
+        let spelled_out = "pod_range = '10.244.0.0/16'\ncni = 'bridge'\n[flags.kubelet]\nv = 2";
+        assert_eq!(parse_text("'CP.example'", spelled_out).unwrap(), plain);
+    }
+
+    #[test]
+    fn mistakes_get_a_place_a_cause_and_a_next_step() {
+        let one = "'192.0.2.1'";
+        for (control_plane, rest, line, expected) in [
+            ("", "", 2, "one node, not 0"),
+            ("'192.0.2.300'", "", 2, "neither an IPv4 address nor a DNS name"),
+            ("'127.0.0.1'", "", 2, "cannot reach 127.0.0.1"),
+            ("'10.100.0.5'", "", 2, "is in service_range"),
+            (one, "pod_rang = '10.0.0.0/16'", 3, "did you mean `pod_range`?"),
+            (one, "pod_range = '10.96.0.0/16'", 3, "overlaps service_range"),
+            (one, "pod_range = '10.0.0.1/16'", 3, "within 10.0.0.0/16"),
+            (one, "service_range = '10.0.0.0/30'", 3, "between /12 and /28"),
+            (one, "[flags.kubelt]", 3, "did you mean `kubelet`?"),
+            (one, "[flags.kubelet]\n--v = 2", 4, "without its dashes"),
+            (one, "[flags.kubelet]\nv = [2]", 4, "must be text"),
+        ] {
+            let error = parse_text(control_plane, rest).unwrap_err();
+            for part in [&format!("c.toml:{line}:"), expected, "hint: "] {
+                assert!(error.contains(part), "no {part:?} in:\n{error}");
+            }
+        }
+    }
+}

@@ -1,0 +1,155 @@
+//! A cluster's secrets file, which git must not see, and its CA's fingerprint, which git must.
+
+use std::io::Write;
+use std::path::{Path, PathBuf};
+use std::process::{Command, Stdio};
+
+use anyhow::{Context, Result, bail};
+use kimg_firstboot::config::user_data::is_cloud_config;
+use kimg_firstboot::config::{Secrets, Version, redact};
+use serde::{Deserialize, Serialize};
+use time::OffsetDateTime;
+
+use crate::problem::Problem;
+use crate::toml_file;
+
+/// Every secrets file has this within its first 200 bytes.
+pub const MARKER: &str = "kimg-cluster-secrets";
+const VARIABLE: &str = "KIMG_SECRETS";
+
+/// Whether a file that starts with these bytes holds a cluster's keys: as its secrets file, or as
+/// user-data. 16 KiB is enough to tell for any user-data that kimg prints.
+pub fn are_in(start: &[u8]) -> bool {
+    let has = |bytes: &[u8], text: &str| bytes.windows(text.len()).any(|w| w == text.as_bytes());
+    has(&start[..start.len().min(200)], MARKER)
+        || is_cloud_config(start) && has(start, "kimg:") && has(start, "PRIVATE KEY")
+}
+
+#[derive(Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+struct File {
+    format: String,
+    version: Version<1>,
+    secrets: Secrets,
+}
+
+fn secrets_path(cluster: &Path) -> PathBuf {
+    cluster.with_extension("secrets")
+}
+
+fn fingerprint_path(cluster: &Path) -> PathBuf {
+    cluster.with_extension("fingerprint")
+}
+
+/// Creates the secrets, unless the cluster has some. It can be run again after an interruption.
+pub fn init(cluster: &Path, command: Option<&str>) -> Result<()> {
+    let (path, fingerprint) = (secrets_path(cluster), fingerprint_path(cluster));
+    if fingerprint.try_exists()? {
+        load(cluster, command)?;
+        eprintln!("{} has its secrets already", cluster.display());
+        return Ok(());
+    }
+    match find(cluster, command)? {
+        Some(secrets) => record_fingerprint(cluster, &secrets)?,
+        None => {
+            ignore_in_git(&path)?;
+            store(cluster, &Secrets::generate(OffsetDateTime::now_utc())?)?;
+            eprintln!("wrote {}: keep it safe, and out of git", path.display());
+        }
+    }
+    eprintln!("wrote {}: commit it", fingerprint.display());
+    Ok(())
+}
+
+/// Writes the secrets and their fingerprint, neither of which may exist yet.
+pub fn store(cluster: &Path, secrets: &Secrets) -> Result<()> {
+    let file = File { format: MARKER.into(), version: Version, secrets: secrets.clone() };
+    create_private(&secrets_path(cluster), &serde_json::to_string_pretty(&file)?)?;
+    record_fingerprint(cluster, secrets)
+}
+
+fn record_fingerprint(cluster: &Path, secrets: &Secrets) -> Result<()> {
+    let line = format!("{}\n", secrets.ca.certificate.fingerprint()?);
+    Ok(fs_err::write(fingerprint_path(cluster), line)?)
+}
+
+/// Makes a file that only its owner can read: whole or not at all, and never over another.
+pub fn create_private(path: &Path, text: &str) -> Result<()> {
+    let attempt = || -> Result<()> {
+        let path = std::path::absolute(path)?;
+        let folder = path.parent().context("it is not a file")?;
+        let mut file = tempfile::NamedTempFile::new_in(folder)?;
+        writeln!(file, "{text}")?;
+        file.as_file().sync_all()?;
+        file.persist_noclobber(&path)?;
+        Ok(fs_err::File::open(folder)?.sync_all()?)
+    };
+    attempt().with_context(|| format!("cannot create {}", path.display()))
+}
+
+fn ignore_in_git(secrets: &Path) -> Result<()> {
+    // A pattern needs no escaping, whatever the file is called, and covers the next cluster too.
+    const RULE: &str = "*.secrets";
+    let path = secrets.with_file_name(".gitignore");
+    let rules = if path.try_exists()? { fs_err::read_to_string(&path)? } else { String::new() };
+    if !rules.lines().any(|rule| rule == RULE) {
+        let separator = if rules.is_empty() || rules.ends_with('\n') { "" } else { "\n" };
+        let mut file = fs_err::OpenOptions::new().create(true).append(true).open(&path)?;
+        writeln!(file, "{separator}{RULE}")?;
+    }
+    Ok(())
+}
+
+/// The cluster's own secrets, from the command, the variable or the file: the first that is given.
+pub fn load(cluster: &Path, command: Option<&str>) -> Result<Secrets> {
+    let (path, fingerprint) = (secrets_path(cluster), fingerprint_path(cluster));
+    if !fingerprint.try_exists()? {
+        let cause = format!("{} does not exist", fingerprint.display());
+        bail!(Problem::new(cause).hint(format!("run `kimg cluster init {}`", cluster.display())));
+    }
+    let Some(secrets) = find(cluster, command)? else {
+        let cause = format!("this cluster has secrets, but {} is not here", path.display());
+        let hint = format!("get it from whoever made it, or set {VARIABLE} or {VARIABLE}_COMMAND");
+        bail!(Problem::new(cause).hint(hint));
+    };
+    let found = secrets.ca.certificate.fingerprint()?;
+    if toml_file::read(&fingerprint)?.text.trim() != found {
+        let cause =
+            format!("the secrets' CA, {found}, is not the one in {}", fingerprint.display());
+        bail!(Problem::new(cause).hint("these are another cluster's secrets: use this one's"));
+    }
+    Ok(secrets)
+}
+
+fn find(cluster: &Path, command: Option<&str>) -> Result<Option<Secrets>> {
+    let path = secrets_path(cluster);
+    let variable = std::env::var(VARIABLE).ok().filter(|text| !text.is_empty());
+    let (source, text) = match (command.filter(|command| !command.is_empty()), variable) {
+        (Some(command), _) => ("the secrets command's output".into(), output_of(command)?),
+        (None, Some(text)) => (VARIABLE.into(), text),
+        _ if path.try_exists()? => (path.display().to_string(), fs_err::read_to_string(&path)?),
+        _ => return Ok(None),
+    };
+    parse(&text).map(Some).map_err(|error| {
+        let cause = format!("{source}: {}", redact(&format!("{error:#}")));
+        Problem::new(cause).hint("use the secrets as `kimg cluster init` wrote them").into()
+    })
+}
+
+fn parse(text: &str) -> Result<Secrets> {
+    let file: File = serde_json::from_str(text.trim_start_matches('\u{feff}'))?;
+    file.secrets.check()?;
+    Ok(file.secrets)
+}
+
+fn output_of(command: &str) -> Result<String> {
+    // It may need to ask for a passphrase.
+    let mut shell = Command::new("/bin/sh");
+    let output =
+        shell.args(["-c", command]).stdin(Stdio::inherit()).stderr(Stdio::inherit()).output()?;
+    if !output.status.success() {
+        let cause = format!("the secrets command ended with {}", output.status);
+        bail!(Problem::new(cause).hint("check that it prints the secrets when run by itself"));
+    }
+    Ok(String::from_utf8_lossy(&output.stdout).into())
+}

@@ -1,0 +1,203 @@
+//! A node as a container: the image's read-only root under runc, with a folder for its state.
+
+use std::fs::File;
+use std::net::TcpListener;
+use std::os::unix::fs::OpenOptionsExt;
+use std::path::{Path, PathBuf};
+use std::process::{Command, ExitStatus};
+use std::sync::mpsc::Sender;
+
+use anyhow::{Result, bail};
+use caps::{CapSet, Capability};
+use kimg_firstboot::config::API_PORT;
+use kimg_firstboot::layout::{AGENT, SEED_FOLDER, STATE};
+use nix::fcntl::OFlag;
+use nix::pty::{PtyMaster, grantpt, posix_openpt, ptsname_r, unlockpt};
+use nix::sched::{CloneFlags, unshare};
+use serde_json::{Value, json};
+
+use super::lab::{Lab, Node};
+use super::process::{StopRequest, Supervisor, background, complete, relay, require};
+use super::switch::{DNS_SERVER, Switch, apart};
+use super::timeline::Message;
+use crate::problem::Problem;
+
+/// How runc exits after its container reboots: the kernel ends that init with SIGHUP.
+const REBOOTED: i32 = 128 + 1;
+
+/// The capabilities that would only serve to change the host, or to read its kernel's log.
+const WITHHELD: [Capability; 9] = [
+    Capability::CAP_AUDIT_CONTROL,
+    Capability::CAP_AUDIT_READ,
+    Capability::CAP_MAC_ADMIN,
+    Capability::CAP_MAC_OVERRIDE,
+    Capability::CAP_SYSLOG,
+    Capability::CAP_SYS_MODULE,
+    Capability::CAP_SYS_RAWIO,
+    Capability::CAP_SYS_TIME,
+    Capability::CAP_WAKE_ALARM,
+];
+
+pub fn start(
+    root: &Path,
+    lab: &Lab,
+    api: TcpListener,
+    internet: bool,
+    sender: Sender<Message>,
+) -> Result<Supervisor> {
+    if !nix::unistd::geteuid().is_root() {
+        let hint = "use sudo, or leave out --container to boot under QEMU";
+        bail!(Problem::new("a container node needs root").hint(hint));
+    }
+    if !root.join(&AGENT[1..]).exists() {
+        let hint = "let the recipe extend kimg:base or kimg:lab";
+        bail!(Problem::new(format!("the image has no {AGENT}, so it cannot boot")).hint(hint));
+    }
+    require(&[("runc", "runc"), ("ip", "iproute2"), ("unshare", "util-linux")])?;
+    if internet {
+        require(&[("slirp4netns", "slirp4netns")])?;
+    }
+    let switch = Switch::new(internet)?;
+    switch.forward(api, (lab.node.address, API_PORT).into());
+
+    let (console, terminal) = open_console()?;
+    let container = Container::create(root, lab, &terminal, internet)?;
+    let relay = relay(console, sender.clone());
+    Ok(Supervisor::spawn(sender, move |mut stop| {
+        let mut boot = 0;
+        let end = loop {
+            boot += 1;
+            let (switch, container, stop) = (&switch, &container, &mut stop);
+            match apart(move || container.boot(switch, boot, stop))? {
+                Some(status) if status.code() == Some(REBOOTED) => {}
+                end => break end,
+            }
+        };
+        // The node's last words come before the news of its end.
+        drop(container);
+        let _ = relay.join();
+        Ok(end)
+    }))
+}
+
+/// A pseudo-terminal, and the path of the end that the node gets.
+fn open_console() -> Result<(PtyMaster, PathBuf)> {
+    let console = posix_openpt(OFlag::O_RDWR | OFlag::O_NOCTTY | OFlag::O_CLOEXEC)?;
+    grantpt(&console)?;
+    unlockpt(&console)?;
+    let terminal = ptsname_r(&console)?;
+    Ok((console, terminal.into()))
+}
+
+struct Container {
+    node: Node,
+    /// Also the name of its control groups, so it is unique on the host.
+    id: String,
+    scratch: PathBuf,
+    /// Held open, since the console closes whenever nobody has this.
+    terminal: File,
+}
+
+impl Container {
+    fn create(root: &Path, lab: &Lab, terminal: &Path, internet: bool) -> Result<Self> {
+        let node = lab.node.clone();
+        let id = format!("{}-{}", lab.folder.file_name().unwrap_or_default().display(), node.name);
+        let mut binds = vec![
+            (terminal.to_owned(), "/dev/console"),
+            (node.folder.join("seed"), SEED_FOLDER),
+            (node.folder.join("state"), STATE),
+        ];
+        fs_err::create_dir(node.folder.join("state"))?;
+        if internet {
+            let resolver = node.folder.join("resolved.conf");
+            fs_err::write(&resolver, format!("[Resolve]\nDNS={DNS_SERVER}\n"))?;
+            fs_err::set_permissions(
+                &resolver,
+                std::os::unix::fs::PermissionsExt::from_mode(0o644),
+            )?;
+            binds.push((resolver, "/run/systemd/resolved.conf.d/run.conf"));
+        }
+        let spec = spec(&std::path::absolute(root)?, &id, &binds)?;
+        fs_err::write(node.folder.join("config.json"), spec.to_string())?;
+        let mut options = File::options();
+        let terminal = options.write(true).custom_flags(OFlag::O_NOCTTY.bits()).open(terminal)?;
+        Ok(Self { node, id, scratch: lab.folder.clone(), terminal })
+    }
+
+    /// Changes the calling thread's namespaces. runc becomes the init of a process namespace around
+    /// the node's, so its death, which kimg's brings about, takes every process and mount along.
+    fn boot(&self, switch: &Switch, boot: u32, stop: &StopRequest) -> Result<Option<ExitStatus>> {
+        switch.plug_in(&self.node, boot)?;
+        unshare(CloneFlags::CLONE_NEWPID)?;
+        let mut runc = background("unshare");
+        runc.args(["--mount-proc", "runc", "--root"]).arg(runc_state(&self.scratch));
+        runc.args(["run", "--bundle"]).arg(&self.node.folder).arg(&self.id);
+        runc.stdout(self.terminal.try_clone()?).stderr(self.terminal.try_clone()?);
+        stop.or_exit_of(&mut runc.spawn()?)
+    }
+}
+
+fn runc_state(scratch: &Path) -> PathBuf {
+    scratch.join("runc")
+}
+
+/// Removes the control groups of a run's containers, which alone outlast their processes.
+pub fn forget_all(scratch: &Path) -> Result<()> {
+    let state = runc_state(scratch);
+    for container in std::fs::read_dir(&state).into_iter().flatten() {
+        // The process ids that runc noted are of a namespace that is gone. In a new and empty
+        // one, they cannot be mistaken for the host's.
+        let mut runc = Command::new("unshare");
+        runc.args(["--pid", "--fork", "--mount-proc", "runc", "--root"]).arg(&state);
+        complete(runc.args(["delete", "--force"]).arg(container?.file_name()))?;
+    }
+    Ok(())
+}
+
+fn spec(root: &Path, id: &str, binds: &[(PathBuf, &str)]) -> Result<Value> {
+    let file_systems = [
+        ("proc", "/proc", "nosuid,nodev,noexec"),
+        ("sysfs", "/sys", "nosuid,nodev,noexec,ro"),
+        ("cgroup", "/sys/fs/cgroup", "nosuid,nodev,noexec"),
+        ("tmpfs", "/dev", "nosuid,mode=755"),
+        ("devpts", "/dev/pts", "nosuid,noexec,newinstance,ptmxmode=0666,mode=0620,gid=5"),
+        ("tmpfs", "/dev/shm", "nosuid,nodev,mode=1777"),
+        ("tmpfs", "/run", "nosuid,nodev,mode=755"),
+    ];
+    let file_systems = file_systems.into_iter().map(|(kind, path, options)| {
+        let options: Vec<_> = options.split(',').collect();
+        json!({ "type": kind, "source": kind, "destination": path, "options": options })
+    });
+    let binds = binds.iter().map(|(source, path)| {
+        json!({ "type": "bind", "source": source, "destination": path, "options": ["bind"] })
+    });
+    let own = caps::read(None, CapSet::Bounding)?;
+    let held: Vec<_> =
+        own.iter().filter(|c| !WITHHELD.contains(c)).map(|c| c.to_string()).collect();
+    let namespaces = ["pid", "mount", "ipc", "uts", "cgroup"].map(|kind| json!({ "type": kind }));
+    Ok(json!({
+        "ociVersion": "1.0.2",
+        "root": { "path": root, "readonly": true },
+        "mounts": file_systems.chain(binds).collect::<Vec<_>>(),
+        "process": {
+            "args": [
+                AGENT,
+                "container",
+                "systemd.mask=console-getty.service",
+                // systemd 257 refuses a host with cgroup v1 without this. With v2 it does nothing.
+                "SYSTEMD_CGROUP_ENABLE_LEGACY_FORCE=1",
+            ],
+            "env": ["container=kimg", "TERM=dumb"],
+            "cwd": "/",
+            "user": { "uid": 0, "gid": 0 },
+            "capabilities": { "bounding": held, "effective": held, "permitted": held },
+        },
+        "linux": {
+            // Being relative, this nests the node under the caller's own control groups.
+            "cgroupsPath": id,
+            "namespaces": namespaces,
+            "readonlyPaths": ["/proc/sys", "/proc/sysrq-trigger", "/proc/irq", "/proc/bus"],
+            "resources": { "devices": [{ "allow": true, "access": "rwm" }] },
+        },
+    }))
+}

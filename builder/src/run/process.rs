@@ -1,0 +1,105 @@
+//! Child processes that cannot outlive kimg.
+
+use std::ffi::OsStr;
+use std::io::{BufRead, BufReader, Read};
+use std::os::unix::process::CommandExt;
+use std::process::{Child, Command, ExitStatus, Stdio};
+use std::sync::mpsc::{self, Receiver, RecvTimeoutError, Sender};
+use std::thread::{self, JoinHandle};
+use std::time::Duration;
+
+use anyhow::{Context, Result, bail, ensure};
+
+use super::timeline::Message;
+use crate::problem::Problem;
+
+/// A command that the kernel kills when the thread that spawned it ends, even by `kill -9`.
+pub fn tethered(program: impl AsRef<OsStr>) -> Command {
+    let mut command = Command::new("setpriv");
+    command.args(["--pdeathsig", "KILL", "--"]).arg(program);
+    command
+}
+
+/// A tethered command that Ctrl-C does not reach, since kimg's own command may just catch it.
+pub fn background(program: &str) -> Command {
+    let mut command = tethered(program);
+    command.process_group(0).stdin(Stdio::null());
+    command
+}
+
+/// Takes programs, each with the Debian package that has it.
+pub fn require(programs: &[(&str, &str)]) -> Result<()> {
+    let path = std::env::var_os("PATH").unwrap_or_default();
+    for (program, package) in [("setpriv", "util-linux")].iter().chain(programs) {
+        if !std::env::split_paths(&path).any(|folder| folder.join(program).is_file()) {
+            let hint = format!("install it (on Debian, the package {package})");
+            bail!(Problem::new(format!("`kimg run` needs {program}")).hint(hint));
+        }
+    }
+    Ok(())
+}
+
+pub fn complete(command: &mut Command) -> Result<()> {
+    let output =
+        command.process_group(0).output().with_context(|| format!("cannot run {command:?}"))?;
+    let complaint = String::from_utf8_lossy(&output.stderr);
+    ensure!(output.status.success(), "{command:?} failed: {}", complaint.trim());
+    Ok(())
+}
+
+/// Passes a console's lines on until it is closed.
+pub fn relay(console: impl Read + Send + 'static, sender: Sender<Message>) -> JoinHandle<()> {
+    thread::spawn(move || {
+        for line in BufReader::new(console).split(b'\n').map_while(Result::ok) {
+            let _ = sender.send(Message::Console(String::from_utf8_lossy(&line).into()));
+        }
+    })
+}
+
+/// A thread that runs a node. Dropping this ends the node, and waits until it is gone.
+pub struct Supervisor {
+    stop: Option<Sender<()>>,
+    thread: Option<JoinHandle<()>>,
+}
+
+pub struct StopRequest(Receiver<()>);
+
+impl Supervisor {
+    /// `work` returns how the node ended by itself, or `None` if it was stopped.
+    pub fn spawn(
+        sender: Sender<Message>,
+        work: impl FnOnce(StopRequest) -> Result<Option<ExitStatus>> + Send + 'static,
+    ) -> Self {
+        let (stop, stopped) = mpsc::channel();
+        let thread = thread::spawn(move || {
+            let reason = match work(StopRequest(stopped)) {
+                Ok(None) => return,
+                Ok(Some(status)) => status.to_string(),
+                Err(error) => format!("{error:#}"),
+            };
+            let _ = sender.send(Message::NodeStopped(reason));
+        });
+        Self { stop: Some(stop), thread: Some(thread) }
+    }
+}
+
+impl Drop for Supervisor {
+    fn drop(&mut self) {
+        drop(self.stop.take());
+        self.thread.take().map(JoinHandle::join);
+    }
+}
+
+impl StopRequest {
+    /// Waits for the child to end, unless the request comes first: then kills it, and gives `None`.
+    pub fn or_exit_of(&self, child: &mut Child) -> Result<Option<ExitStatus>> {
+        while self.0.recv_timeout(Duration::from_millis(100)) == Err(RecvTimeoutError::Timeout) {
+            if let Some(status) = child.try_wait()? {
+                return Ok(Some(status));
+            }
+        }
+        child.kill()?;
+        child.wait()?;
+        Ok(None)
+    }
+}
