@@ -1,6 +1,23 @@
 //! Builds reproducible Kubernetes node images: `recipe → lock → store → tree → formats`.
 
+mod atomic;
+pub mod build;
+pub mod cli;
 pub mod cluster;
+mod content;
+mod digest;
+mod format;
+mod lock;
+mod parallel;
+mod path;
 pub mod problem;
+mod progress;
+mod recipe;
 pub mod run;
-pub mod toml_file;
+mod secrets;
+mod site;
+mod source;
+mod store;
+mod toml_file;
+mod tree;
+mod unpack;

@@ -19,6 +19,12 @@ pub struct Place {
     pub span: Range<usize>,
 }
 
+impl PartialEq for Place {
+    fn eq(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.document, &other.document) && self.span == other.span
+    }
+}
+
 impl fmt::Display for Place {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         let line = self.document.text[..self.span.start].matches('\n').count() + 1;
@@ -42,6 +48,13 @@ impl Problem {
     pub fn at<'a>(mut self, place: impl Into<Option<&'a Place>>) -> Self {
         self.places.extend(place.into().cloned());
         self
+    }
+
+    /// Points at `place`, unless it already points somewhere.
+    pub fn default_place(&mut self, place: Option<&Place>) {
+        if self.places.is_empty() {
+            self.places.extend(place.cloned());
+        }
     }
 
     pub fn hint(mut self, hint: impl Into<String>) -> Self {
@@ -69,21 +82,25 @@ pub fn render(error: &anyhow::Error) -> String {
     });
     let report = [Level::ERROR.secondary_title(&title).elements(snippets)];
     let text = Renderer::plain().render(&report);
-    match problem.and_then(|problem| problem.hint.as_deref()).or_else(|| system_hint(error)) {
+    match hint(error, problem.and_then(|problem| problem.hint.as_deref())) {
         Some(hint) => format!("{text}\nhint: {hint}"),
         None => text,
     }
 }
 
-fn system_hint(error: &anyhow::Error) -> Option<&'static str> {
+/// A full disk trumps whatever the failed work would have advised.
+fn hint<'a>(error: &anyhow::Error, own: Option<&'a str>) -> Option<&'a str> {
     use std::io::ErrorKind::*;
-    match error.chain().find_map(|cause| cause.downcast_ref::<std::io::Error>())?.kind() {
-        StorageFull | QuotaExceeded => {
+    let io_error = error.chain().find_map(|cause| cause.downcast_ref::<std::io::Error>());
+    match io_error.map(std::io::Error::kind) {
+        Some(StorageFull | QuotaExceeded) => {
             Some("free some space (`kimg store gc` may help), then run the command again")
         }
-        PermissionDenied | ReadOnlyFilesystem => Some("check that this user may use that path"),
-        NotFound => Some("check the path"),
-        _ => None,
+        Some(PermissionDenied | ReadOnlyFilesystem) => {
+            Some("check that this user may use that path")
+        }
+        Some(NotFound) => own.or(Some("check the path")),
+        _ => own,
     }
 }
 

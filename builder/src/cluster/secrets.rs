@@ -5,25 +5,15 @@ use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 
 use anyhow::{Context, Result, bail};
-use kimg_firstboot::config::user_data::is_cloud_config;
 use kimg_firstboot::config::{Secrets, Version, redact};
 use serde::{Deserialize, Serialize};
 use time::OffsetDateTime;
 
 use crate::problem::Problem;
+use crate::secrets::MARKER;
 use crate::toml_file;
 
-/// Every secrets file has this within its first 200 bytes.
-pub const MARKER: &str = "kimg-cluster-secrets";
 const VARIABLE: &str = "KIMG_SECRETS";
-
-/// Whether a file that starts with these bytes holds a cluster's keys: as its secrets file, or as
-/// user-data. 16 KiB is enough to tell for any user-data that kimg prints.
-pub fn are_in(start: &[u8]) -> bool {
-    let has = |bytes: &[u8], text: &str| bytes.windows(text.len()).any(|w| w == text.as_bytes());
-    has(&start[..start.len().min(200)], MARKER)
-        || is_cloud_config(start) && has(start, "kimg:") && has(start, "PRIVATE KEY")
-}
 
 #[derive(Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]

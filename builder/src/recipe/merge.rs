@@ -1,0 +1,267 @@
+//! Lays recipes over one another.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use serde::Deserialize;
+use serde::de::IgnoredAny;
+
+use super::*;
+use crate::problem::{Problem, nearest};
+
+/// One recipe, as its file has it.
+#[derive(Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub(super) struct Written {
+    name: Option<Name>,
+    #[serde(rename = "extends")]
+    _extends: IgnoredAny,
+    #[serde(rename = "vars")]
+    _vars: IgnoredAny,
+    arch: Option<Arch>,
+    formats: Option<BTreeSet<Format>>,
+    slot_size: Option<Located<Size>>,
+    drop: Vec<Located<String>>,
+    remove: Vec<Located<Pattern>>,
+    debian: WrittenDebian,
+    file: Vec<Located<File>>,
+    archive: Vec<Located<Archive>>,
+    image: Vec<Located<Image>>,
+    step: Vec<Located<Step>>,
+    user: Vec<Located<User>>,
+    services: WrittenServices,
+    kernel: Kernel,
+    lint: WrittenLint,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+struct WrittenDebian {
+    suite: Option<AptWord>,
+    components: Vec<AptWord>,
+    security: Option<bool>,
+    updates: Option<bool>,
+    repository: Vec<Located<Repository>>,
+    essential: Option<bool>,
+    packages: Vec<Located<PackageSpec>>,
+    omit: Vec<PackageSpec>,
+    scripts: BTreeMap<String, Script>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+struct WrittenServices {
+    enable: Vec<Located<UnitName>>,
+    disable: Vec<Located<UnitName>>,
+    mask: Vec<Located<UnitName>>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+struct WrittenLint {
+    allow: Vec<Located<Pattern>>,
+}
+
+/// An entry that a later recipe can replace or drop.
+trait Named {
+    fn id(&self) -> Option<&str>;
+
+    /// Whether two of one name in the same recipe are a mistake.
+    const UNIQUE: bool = true;
+}
+
+impl Named for File {
+    fn id(&self) -> Option<&str> {
+        match &self.body {
+            // Any number of folders can be laid over the root.
+            Body::From(Origin::Source(LocalPath::Builtin(name))) if self.path.is_root() => {
+                Some(name)
+            }
+            Body::From(Origin::Source(LocalPath::Disk(path))) if self.path.is_root() => {
+                path.to_str()
+            }
+            _ => Some(&self.path),
+        }
+    }
+
+    // Folders merge, and the tree finds the clashes.
+    const UNIQUE: bool = false;
+}
+
+impl Named for Archive {
+    fn id(&self) -> Option<&str> {
+        Some(&self.name)
+    }
+
+    const UNIQUE: bool = false;
+}
+
+impl Named for Image {
+    fn id(&self) -> Option<&str> {
+        Some(&self.name)
+    }
+}
+
+impl Named for Step {
+    fn id(&self) -> Option<&str> {
+        self.name.as_deref()
+    }
+}
+
+impl Named for User {
+    fn id(&self) -> Option<&str> {
+        Some(&self.name)
+    }
+}
+
+impl Named for PackageSpec {
+    fn id(&self) -> Option<&str> {
+        Some(self.name())
+    }
+
+    const UNIQUE: bool = false;
+}
+
+impl Named for Name {
+    fn id(&self) -> Option<&str> {
+        Some(self)
+    }
+
+    const UNIQUE: bool = false;
+}
+
+pub(super) fn merge(layers: Vec<Written>) -> Result<Meaning, Problem> {
+    let name = layers.last().and_then(|top| top.name.clone()).ok_or_else(|| {
+        Problem::new("the recipe has no name").hint("put `name = \"node\"` on its first line")
+    })?;
+    let mut meaning = Meaning {
+        name,
+        arch: Arch::default(),
+        formats: BTreeSet::new(),
+        slot_size: None,
+        debian: Debian::default(),
+        root: Contents::default(),
+        images: Vec::new(),
+        steps: Vec::new(),
+        users: Vec::new(),
+        services: Services::new(),
+        kernel: Kernel::default(),
+        allowed_by_lints: Vec::new(),
+    };
+    layers.into_iter().try_for_each(|layer| meaning.add(layer))?;
+    if meaning.formats.is_empty() {
+        meaning.formats.insert(Format::Raw);
+    }
+    meaning.root.packages.sort_by(|a, b| a.value.cmp(b));
+    Ok(meaning)
+}
+
+impl Meaning {
+    fn add(&mut self, layer: Written) -> Result<(), Problem> {
+        layer.drop.iter().try_for_each(|name| self.drop_entry(name))?;
+        self.arch = layer.arch.unwrap_or(self.arch);
+        self.formats = layer.formats.unwrap_or(std::mem::take(&mut self.formats));
+        self.slot_size = layer.slot_size.or(self.slot_size.take());
+        self.root.remove.extend(layer.remove);
+        self.allowed_by_lints.extend(layer.lint.allow);
+        self.kernel.cmdline.0.extend(layer.kernel.cmdline.0);
+        overlay(&mut self.kernel.modules, layer.kernel.modules)?;
+        overlay(&mut self.kernel.initrd_modules, layer.kernel.initrd_modules)?;
+        overlay(&mut self.root.files, layer.file)?;
+        overlay(&mut self.root.archives, layer.archive)?;
+        overlay(&mut self.images, layer.image)?;
+        overlay(&mut self.steps, layer.step)?;
+        overlay(&mut self.users, layer.user)?;
+        self.add_services(layer.services)?;
+        self.add_debian(layer.debian)
+    }
+
+    fn add_debian(&mut self, layer: WrittenDebian) -> Result<(), Problem> {
+        let debian = &mut self.debian;
+        if let Some(suite) = layer.suite {
+            debian.suite = suite.to_string();
+        }
+        debian.components.extend(layer.components.iter().map(ToString::to_string));
+        debian.security = layer.security.unwrap_or(debian.security);
+        debian.updates = layer.updates.unwrap_or(debian.updates);
+        debian.essential = layer.essential.unwrap_or(debian.essential);
+        debian.repositories.extend(layer.repository);
+        debian.scripts.extend(layer.scripts);
+        debian.omit.retain(|omitted| layer.packages.iter().all(|it| it.name() != omitted.name()));
+        overlay(&mut self.root.packages, layer.packages)?;
+        self.root
+            .packages
+            .retain(|package| layer.omit.iter().all(|it| it.name() != package.name()));
+        debian.omit.extend(layer.omit);
+        Ok(())
+    }
+
+    fn add_services(&mut self, layer: WrittenServices) -> Result<(), Problem> {
+        use UnitState::*;
+        for (units, state) in
+            [(layer.enable, Enabled), (layer.disable, Disabled), (layer.mask, Masked)]
+        {
+            for Located { value: unit, place, rank } in units {
+                let wish = Located { value: state, place, rank };
+                if let Some(other) = self.services.get(&unit)
+                    && (other.rank, other.value) == (rank, Enabled)
+                    && state != Enabled
+                {
+                    let problem = other.problem(format!("{unit} is both enabled and not"));
+                    return Err(problem.at(&wish.place).hint("keep one of the two"));
+                }
+                self.services.insert(unit, wish);
+            }
+        }
+        Ok(())
+    }
+
+    fn drop_entry(&mut self, name: &Located<String>) -> Result<(), Problem> {
+        let image = ImageName::try_from(name.value.clone()).ok();
+        let ids = [
+            take(&mut self.root.packages, name),
+            take(&mut self.root.archives, name),
+            take(&mut self.root.files, name),
+            take(&mut self.images, image.as_deref().unwrap_or(name)),
+            take(&mut self.steps, name),
+            take(&mut self.users, name),
+            take(&mut self.kernel.modules, name),
+            take(&mut self.kernel.initrd_modules, name),
+        ];
+        if ids.iter().any(Result::is_ok) {
+            return Ok(());
+        }
+        let known = ids.iter().filter_map(|ids| ids.as_ref().err()).flatten().map(String::as_str);
+        let hint = match nearest(name, known) {
+            Some(likely) => format!("did you mean `{likely}`?"),
+            None => "`drop` takes entries of earlier recipes; `remove` takes paths".to_owned(),
+        };
+        Err(name.problem(format!("no earlier recipe has an entry `{}`", name.value)).hint(hint))
+    }
+}
+
+/// Takes out the entries called `id`, or tells what names there are.
+fn take<T: Named>(entries: &mut Vec<Located<T>>, id: &str) -> Result<(), Vec<String>> {
+    match entries.extract_if(.., |entry| entry.id() == Some(id)).count() {
+        0 => Err(entries.iter().filter_map(|entry| entry.id()).map(str::to_owned).collect()),
+        _ => Ok(()),
+    }
+}
+
+/// Adds `later`, each in the position of an earlier recipe's entry of its name if there is one.
+fn overlay<T: Named>(entries: &mut Vec<Located<T>>, later: Vec<Located<T>>) -> Result<(), Problem> {
+    for entry in later {
+        let is_namesake = |other: &Located<T>| entry.id().is_some() && other.id() == entry.id();
+        let twin = entries.iter().find(|other| is_namesake(other) && other.rank == entry.rank);
+        if T::UNIQUE
+            && let (Some(twin), Some(id)) = (twin, entry.id())
+        {
+            let problem = twin.problem(format!("two entries are named `{id}`"));
+            return Err(problem.at(&entry.place).hint("rename or delete one"));
+        }
+        let is_replaced = |other: &Located<T>| is_namesake(other) && other.rank < entry.rank;
+        let position = entries.iter().position(is_replaced).unwrap_or(entries.len());
+        entries.retain(|other| !is_replaced(other));
+        entries.insert(position, entry);
+    }
+    Ok(())
+}

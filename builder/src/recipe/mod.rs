@@ -1,0 +1,90 @@
+//! Recipes: what an image holds, with `extends` followed and variables filled in.
+
+pub mod builtin;
+mod inputs;
+mod load;
+mod located;
+mod merge;
+mod patterns;
+mod settings;
+mod values;
+mod vars;
+
+use std::collections::BTreeSet;
+use std::ops::Deref;
+use std::path::PathBuf;
+
+pub use inputs::*;
+pub use located::{LocalPath, Located};
+pub use patterns::{Pattern, Patterns};
+use serde::Serialize;
+pub use settings::*;
+pub use values::*;
+
+use crate::digest::Digest;
+use crate::problem::Place;
+
+pub struct Recipe {
+    /// Where its relative paths start.
+    pub folder: PathBuf,
+    pub lock_path: PathBuf,
+    /// Covers the text of every recipe that it extends.
+    pub text_digest: Digest,
+    pub meaning: Meaning,
+}
+
+/// What a recipe says, however it was written or divided.
+#[derive(Debug, Serialize)]
+pub struct Meaning {
+    pub name: Name,
+    pub arch: Arch,
+    pub formats: BTreeSet<Format>,
+    pub slot_size: Option<Located<Size>>,
+    pub debian: Debian,
+    #[serde(flatten)]
+    pub root: Contents,
+    pub images: Vec<Located<Image>>,
+    pub steps: Vec<Located<Step>>,
+    pub users: Vec<Located<User>>,
+    pub services: Services,
+    pub kernel: Kernel,
+    pub allowed_by_lints: Vec<Located<Pattern>>,
+}
+
+impl Deref for Recipe {
+    type Target = Meaning;
+
+    fn deref(&self) -> &Meaning {
+        &self.meaning
+    }
+}
+
+impl Meaning {
+    pub fn has_steps(&self) -> bool {
+        !self.steps.is_empty() || self.debian.scripts.values().any(Script::is_run)
+    }
+
+    /// The root, then each assembled image with its name.
+    pub fn trees(&self) -> impl Iterator<Item = (Option<&ImageName>, &Contents)> {
+        let assembled = self.images.iter().filter_map(|image| match &image.body {
+            ImageBody::Assembled(contents, _) => Some((Some(&image.value.name), contents)),
+            ImageBody::Archive(_) => None,
+        });
+        std::iter::once((None, &self.root)).chain(assembled)
+    }
+
+    /// Every input but the Debian packages.
+    pub fn origins(&self) -> impl Iterator<Item = (&Origin, &Place)> {
+        let of_trees = self.trees().flat_map(|(_, contents)| {
+            let archives = contents.archives.iter().map(|it| (&it.value.from, &it.place));
+            archives.chain(contents.files.iter().filter_map(|file| match &file.value.body {
+                Body::From(origin) => Some((origin, &file.place)),
+                _ => None,
+            }))
+        });
+        of_trees.chain(self.images.iter().filter_map(|image| match &image.value.body {
+            ImageBody::Archive(origin) => Some((origin, &image.place)),
+            ImageBody::Assembled(..) => None,
+        }))
+    }
+}

@@ -1,0 +1,65 @@
+//! Path patterns. One that matches a folder matches all that it holds.
+
+use anyhow::{Result, ensure};
+use globset::{Glob, GlobBuilder, GlobSet};
+use serde::{Deserialize, Serialize};
+
+use super::Located;
+
+/// A glob; with a leading `!`, an exception to the ones before it.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(try_from = "String", into = "String")]
+pub struct Pattern {
+    text: String,
+    globs: [Glob; 2],
+}
+
+impl TryFrom<String> for Pattern {
+    type Error = anyhow::Error;
+
+    fn try_from(text: String) -> Result<Self> {
+        let path = text.trim().trim_start_matches('!').trim_start_matches("./").trim_matches('/');
+        ensure!(!path.is_empty(), "{text:?} names no path");
+        let glob = |glob: String| GlobBuilder::new(&glob).literal_separator(true).build();
+        let globs = [glob(format!("/{path}"))?, glob(format!("/{path}/**"))?];
+        Ok(Self { text: text.trim().to_owned(), globs })
+    }
+}
+
+impl From<Pattern> for String {
+    fn from(pattern: Pattern) -> Self {
+        pattern.text
+    }
+}
+
+impl Pattern {
+    pub fn text(&self) -> &str {
+        &self.text
+    }
+
+    pub fn is_exception(&self) -> bool {
+        self.text.starts_with('!')
+    }
+}
+
+pub struct Patterns<'a> {
+    patterns: &'a [Located<Pattern>],
+    globs: GlobSet,
+}
+
+impl<'a> Patterns<'a> {
+    pub fn new(patterns: &'a [Located<Pattern>]) -> Result<Self> {
+        let globs = GlobSet::new(patterns.iter().flat_map(|pattern| &pattern.globs))?;
+        Ok(Self { patterns, globs })
+    }
+
+    pub fn matches(&self, path: &str) -> bool {
+        self.matches_from(path, 0)
+    }
+
+    /// Like [`Self::matches`], heeding only the recipes from `rank` on.
+    pub fn matches_from(&self, path: &str, rank: usize) -> bool {
+        let last = self.globs.matches(path).last().map(|glob| &self.patterns[glob / 2]);
+        last.is_some_and(|pattern| pattern.rank >= rank && !pattern.is_exception())
+    }
+}

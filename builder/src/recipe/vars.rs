@@ -1,0 +1,58 @@
+//! Fills in `${name}`.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use toml::Spanned;
+use toml::de::{DeTable, DeValue};
+
+use crate::problem::{Document, Place, Problem, nearest};
+
+pub type Vars = BTreeMap<String, String>;
+
+/// Keys that hold another language, whose own `${…}` must survive, and the two that are read
+/// before any variable is known.
+const VERBATIM: [&str; 8] =
+    ["text", "run", "entrypoint", "cmd", "env", "scripts", "extends", "vars"];
+
+pub fn fill(table: &mut DeTable, vars: &Vars, document: &Arc<Document>) -> Result<(), Problem> {
+    let values = table.iter_mut().filter(|(key, _)| !VERBATIM.contains(&key.get_ref().as_ref()));
+    values.into_iter().try_for_each(|(_, value)| fill_value(value, vars, document))
+}
+
+fn fill_value(
+    value: &mut Spanned<DeValue>,
+    vars: &Vars,
+    document: &Arc<Document>,
+) -> Result<(), Problem> {
+    let span = value.span();
+    match value.get_mut() {
+        DeValue::String(text) => {
+            let place = Place { document: document.clone(), span };
+            *text = expand(text, vars).map_err(|problem| problem.at(&place))?.into();
+            Ok(())
+        }
+        DeValue::Array(items) => items.iter_mut().try_for_each(|it| fill_value(it, vars, document)),
+        DeValue::Table(table) => fill(table, vars, document),
+        _ => Ok(()),
+    }
+}
+
+fn expand(mut text: &str, vars: &Vars) -> Result<String, Problem> {
+    let mut expanded = String::new();
+    while let Some((before, rest)) = text.split_once("${") {
+        let (name, after) = rest
+            .split_once('}')
+            .ok_or_else(|| Problem::new("`${` is never closed").hint("add the `}`"))?;
+        let value = vars.get(name.trim()).ok_or_else(|| {
+            let hint = match nearest(name, vars.keys().map(String::as_str)) {
+                Some(likely) => format!("did you mean `${{{likely}}}`?"),
+                None => "set it under [vars]".to_owned(),
+            };
+            Problem::new(format!("no variable is named `{name}`")).hint(hint)
+        })?;
+        expanded.extend([before, value]);
+        text = after;
+    }
+    Ok(expanded + text)
+}

@@ -1,0 +1,167 @@
+//! Puts a recipe's trees together from what the store holds.
+
+use std::cmp::Reverse;
+
+use anyhow::Result;
+
+use super::derive::{self, Package};
+use super::part::{Part, Planner, Rule};
+use super::step::Steps;
+use super::{Inode, Supplier, Tree, baked, lint};
+use crate::digest::Digest;
+use crate::lock::Lock;
+use crate::recipe::{Contents, ImageBody, ImageName, Patterns, Recipe};
+use crate::store::Store;
+use crate::unpack::local::Listings;
+use crate::{parallel, progress};
+
+#[derive(Clone, Copy)]
+pub struct Assembler<'a> {
+    pub recipe: &'a Recipe,
+    pub lock: &'a Lock,
+    pub listings: &'a Listings,
+    pub store: &'a Store,
+}
+
+pub struct Assembly {
+    pub root: Tree,
+    /// Those of the root, and of the assembled images.
+    pub packages: Vec<Package>,
+    /// The digest of each baked image's manifest.
+    pub images: Vec<(ImageName, Digest)>,
+}
+
+impl<'a> Assembler<'a> {
+    pub fn assemble(self, steps: &mut Steps) -> Result<Assembly> {
+        let recipe = self.recipe;
+        let image_removals = recipe.images.iter().map(|image| match &image.body {
+            ImageBody::Assembled(contents, _) => Patterns::new(&contents.remove),
+            ImageBody::Archive(_) => Patterns::new(&[]),
+        });
+        let image_removals = image_removals.collect::<Result<Vec<_>>>()?;
+        let removals = Patterns::new(&recipe.root.remove)?;
+
+        let mut root_parts = self.parts(None, &recipe.root, &removals)?;
+        let mut image_parts = Vec::new();
+        for (image, removals) in recipe.images.iter().zip(&image_removals) {
+            image_parts.push(match &image.body {
+                ImageBody::Assembled(contents, _) => {
+                    self.parts(Some(&image.name), contents, removals)?
+                }
+                ImageBody::Archive(origin) => {
+                    vec![self.planner(removals).whole_archive(origin, &image.place)?]
+                }
+            });
+        }
+        self.unpack(root_parts.iter_mut().chain(image_parts.iter_mut().flatten()).collect())?;
+
+        let (mut root, mut packages) = place(&root_parts)?;
+        derive::system(&mut root, &packages, &recipe.root, recipe, true)?;
+        self.finish(&mut root, &removals)?;
+        if steps.run_all(&mut root, recipe, &packages, self.store)? {
+            self.finish(&mut root, &removals)?;
+        }
+        lint::check(&root, recipe)?;
+
+        let jobs = recipe.images.iter().zip(&image_parts).zip(&image_removals);
+        let images =
+            parallel::map(jobs, rayon::current_num_threads(), |((image, parts), removals)| {
+                let (mut tree, packages) = place(parts)?;
+                let blobs = match &image.body {
+                    ImageBody::Archive(_) => baked::from_archive(&tree, image, recipe.arch)?,
+                    ImageBody::Assembled(contents, process) => {
+                        derive::system(&mut tree, &packages, contents, recipe, false)?;
+                        self.finish(&mut tree, removals)?;
+                        lint::check_container(&tree, image, process, recipe)?;
+                        baked::from_tree(&tree, process, recipe.arch, self.store)?
+                    }
+                };
+                Ok(((image, blobs), packages))
+            })?;
+        let (images, image_packages): (Vec<_>, Vec<_>) = images.into_iter().unzip();
+        packages.extend(image_packages.into_iter().flatten());
+        Ok(Assembly { images: baked::add_layout(&mut root, images)?, root, packages })
+    }
+
+    fn planner(self, removals: &'a Patterns) -> Planner<'a> {
+        Planner { lock: self.lock, listings: self.listings, removals }
+    }
+
+    fn parts(
+        self,
+        image: Option<&ImageName>,
+        contents: &'a Contents,
+        removals: &'a Patterns,
+    ) -> Result<Vec<Part<'a>>> {
+        let planner = self.planner(removals);
+        let packages = self.lock.packages(image).into_iter().flat_map(|set| &set.package);
+        let mut parts = packages
+            .map(|package| Ok(planner.package(package)))
+            .chain(contents.archives.iter().map(|archive| planner.archive(archive)))
+            .chain(contents.files.iter().map(|file| planner.file(file)))
+            .collect::<Result<Vec<_>>>()?;
+        parts.sort_by_key(Part::rank);
+        Ok(parts)
+    }
+
+    /// Unpacks the inputs of all trees in one parallel pass, the largest first so that no core
+    /// is left with a long one at the end.
+    fn unpack(self, mut parts: Vec<&mut Part>) -> Result<()> {
+        let inputs = parts.iter().flat_map(|part| part.inputs.iter().map(move |it| (&**part, it)));
+        let sized = inputs.map(|(part, input)| (input.size(self.store), part, input));
+        let mut jobs: Vec<_> = sized.enumerate().collect();
+        jobs.sort_by_key(|(_, (size, ..))| Reverse(*size));
+        let bar = progress::bar("unpacking", jobs.iter().map(|(_, (size, ..))| size).sum());
+        let workers = rayon::current_num_threads();
+        let mut packs = parallel::map(jobs, workers, |(position, (size, part, input))| {
+            Ok((position, part.unpack(input, self.store).inspect(|_| bar.inc(size))?))
+        })?;
+        packs.sort_by_key(|(position, _)| *position);
+        let mut packs = packs.into_iter().map(|(_, pack)| pack);
+        for part in &mut parts {
+            part.packs = packs.by_ref().take(part.inputs.len()).collect();
+        }
+        Ok(())
+    }
+
+    /// Brings the indexes up to date, and applies `remove` to what no input supplied.
+    fn finish(self, tree: &mut Tree, removals: &Patterns) -> Result<()> {
+        derive::indexes(tree, self.recipe.arch)?;
+        let is_kept = |folder| {
+            tree.descendants(folder)
+                .any(|(path, node)| node.supplier.is_the_recipe() || !removals.matches(path))
+        };
+        let unwanted = tree.iter().filter(|(path, node)| {
+            !node.supplier.is_the_recipe()
+                && removals.matches(path)
+                && !(node.is_folder() && is_kept(path))
+        });
+        let unwanted: Vec<_> = unwanted.map(|(path, _)| path.clone()).collect();
+        unwanted.iter().for_each(|path| tree.remove(path));
+        Ok(())
+    }
+}
+
+fn place(parts: &[Part]) -> Result<(Tree, Vec<Package>)> {
+    let packages = parts.iter().filter_map(|part| match part.rule {
+        Rule::Package(pin) => Some(Package::read(&part.packs[0], pin.sha256, &part.supplier)),
+        _ => None,
+    });
+    let packages = packages.collect::<Result<Vec<_>>>()?;
+    let mut tree = Tree::default();
+    if !packages.is_empty() {
+        // Debian's packages count on these, whether or not base-files is among them.
+        let supplier = Supplier::derived("merged /usr");
+        for name in ["bin", "lib", "lib64", "sbin"] {
+            tree.put(&format!("/usr/{name}"), Inode::folder(), &supplier)?;
+            tree.put(&format!("/{name}"), Inode::symlink(format!("usr/{name}")), &supplier)?;
+        }
+    }
+    let package =
+        |supplier: &Supplier| packages.iter().find(|it| it.supplier.name == supplier.name);
+    let replaces = |new: &Supplier, old: &Supplier| {
+        package(new).zip(package(old)).is_some_and(|(new, old)| new.replaces(old))
+    };
+    parts.iter().try_for_each(|part| part.place(&mut tree, &replaces))?;
+    Ok((tree, packages))
+}

@@ -1,0 +1,188 @@
+//! Container images baked into the root, as one OCI layout in which they share blobs.
+
+use anyhow::{Context, Result, bail, ensure};
+use kimg_firstboot::layout::{BAKED_IMAGES, IMAGE_NAME};
+use oci_spec::image::{Descriptor, ImageIndex, ImageManifest};
+use serde::Deserialize;
+use serde::de::DeserializeOwned;
+use serde_json::{Value, json};
+
+use super::{Inode, Supplier, SupplierKind, Tree, oci, tar};
+use crate::content::Content;
+use crate::digest::Digest;
+use crate::recipe::{Arch, Image, ImageName, Located, Process};
+use crate::store::Store;
+use crate::unpack;
+
+const MAX_DOCUMENT: u64 = 4 << 20;
+
+pub struct Blobs {
+    media_type: String,
+    manifest: Content,
+    config: Content,
+    layers: Vec<Content>,
+}
+
+impl Blobs {
+    fn new(config: Content, layers: Vec<(String, Content)>) -> Result<Self> {
+        let descriptors = layers.iter().map(|(media_type, layer)| describe(media_type, layer));
+        let manifest = oci::manifest(describe(oci::CONFIG, &config), descriptors.collect());
+        let layers = layers.into_iter().map(|(_, layer)| layer).collect();
+        Ok(Self {
+            media_type: oci::MANIFEST.into(),
+            manifest: Content::new(manifest)?,
+            config,
+            layers,
+        })
+    }
+}
+
+fn describe(media_type: &str, blob: &Content) -> Value {
+    oci::descriptor(media_type, &blob.digest(), blob.size())
+}
+
+/// The layer is a plain tar: the root compresses it anyway, and a node unpacks it sooner.
+pub fn from_tree(tree: &Tree, process: &Process, arch: Arch, store: &Store) -> Result<Blobs> {
+    let key = Digest::cache_key(&("layer", tree.digest()));
+    let pack = unpack::pack(store, &key, &|_| true, |pack| {
+        unpack::add_single_file(pack, tar::reader(tree))
+    })?;
+    let (_, layer) = pack.contents().next().context("the layer's pack is empty")?;
+    let config = Content::new(oci::config(arch, process, &[layer.digest()]))?;
+    Blobs::new(config, vec![(oci::LAYER.into(), layer)])
+}
+
+/// Takes `image` from an unpacked OCI layout or `docker save` archive.
+pub fn from_archive(archive: &Tree, image: &Located<Image>, arch: Arch) -> Result<Blobs> {
+    let read = || {
+        let blobs = match (archive.file("/index.json"), archive.file("/manifest.json")) {
+            (Some(index), _) => from_layout(archive, index, &image.name, arch)?,
+            (None, Some(list)) => from_docker_save(archive, list, &image.name)?,
+            (None, None) => bail!("it has neither index.json nor manifest.json"),
+        };
+        let found = &parse::<Value>(&blobs.config)?["architecture"];
+        let wanted = arch.names().debian;
+        ensure!(found == wanted, "the image is for {found}, and the recipe for {wanted}");
+        Ok(blobs)
+    };
+    let hint = "make the archive with `skopeo copy … oci-archive:FILE` or `docker save`";
+    read().with_context(|| image.problem(format!("cannot bake {}", image.name)).hint(hint))
+}
+
+fn from_layout(archive: &Tree, index: &Content, name: &ImageName, arch: Arch) -> Result<Blobs> {
+    let blob = |descriptor: &Descriptor| {
+        let digest: Digest = descriptor.digest().as_ref().parse()?;
+        let blob = archive.file(&oci::blob_path(&digest));
+        let blob = blob.with_context(|| format!("it lacks the blob {digest}"))?;
+        let is_whole = (blob.digest(), blob.size()) == (digest, descriptor.size());
+        ensure!(is_whole, "its blob {digest} is damaged");
+        Ok(blob.clone())
+    };
+    let for_this_arch = |index: &Content| -> Result<Vec<Descriptor>> {
+        let mut manifests = parse::<ImageIndex>(index)?.manifests().clone();
+        manifests.retain(|manifest| {
+            let mut platform = manifest.platform().iter();
+            platform.all(|it| {
+                format!("{}/{}", it.os(), it.architecture())
+                    == format!("linux/{}", arch.names().debian)
+            })
+        });
+        Ok(manifests)
+    };
+    let names = |manifest: &Descriptor| {
+        let annotations = manifest.annotations().iter();
+        annotations
+            .flat_map(|all| [all.get(IMAGE_NAME), all.get(oci::REF_NAME)])
+            .flatten()
+            .cloned()
+            .collect()
+    };
+    let mut chosen = choose(for_this_arch(index)?, name, names)?;
+    while ["index", "list"].iter().any(|word| chosen.media_type().as_ref().contains(word)) {
+        let manifests = for_this_arch(&blob(&chosen)?)?.into_iter();
+        chosen = { manifests }.next().context("it has no image for the recipe's `arch`")?;
+    }
+    let manifest = blob(&chosen)?;
+    let parsed: ImageManifest = parse(&manifest)?;
+    let layers = parsed.layers().iter().map(blob).collect::<Result<_>>()?;
+    let media_type = chosen.media_type().to_string();
+    Ok(Blobs { media_type, manifest, config: blob(parsed.config())?, layers })
+}
+
+fn from_docker_save(archive: &Tree, list: &Content, name: &ImageName) -> Result<Blobs> {
+    #[derive(Deserialize)]
+    #[serde(rename_all = "PascalCase")]
+    struct Saved {
+        config: String,
+        repo_tags: Option<Vec<String>>,
+        layers: Vec<String>,
+    }
+    let file =
+        |path: &String| archive.file(path).cloned().with_context(|| format!("it lacks {path}"));
+    let saved = choose(parse(list)?, name, |it: &Saved| it.repo_tags.clone().unwrap_or_default())?;
+    let config = file(&saved.config)?;
+    let plain_digests = parse::<Value>(&config)?["rootfs"]["diff_ids"].take();
+    let layers = saved.layers.iter().enumerate().map(|(index, path)| {
+        let (layer, mut magic) = (file(path)?, [0; 2]);
+        std::io::Read::read_exact(&mut layer.reader(), &mut magic)?;
+        let suffix = match magic {
+            _ if plain_digests[index] == layer.digest().prefixed() => "",
+            [0x1f, 0x8b] => "+gzip",
+            [0x28, 0xb5] => "+zstd",
+            _ => bail!("its layer {path} is damaged"),
+        };
+        Ok((format!("{}{suffix}", oci::LAYER), layer))
+    });
+    Blobs::new(config, layers.collect::<Result<_>>()?)
+}
+
+/// The only image, or else the one that has `name` or its tag among its names.
+fn choose<T>(mut images: Vec<T>, name: &ImageName, names: impl Fn(&T) -> Vec<String>) -> Result<T> {
+    ensure!(!images.is_empty(), "it has no image for the recipe's `arch`");
+    let is_name = |other: String| {
+        name.ends_with(&format!(":{other}"))
+            || ImageName::try_from(other).is_ok_and(|it| it == *name)
+    };
+    let is_chosen = |image: &T| images.len() == 1 || names(image).into_iter().any(is_name);
+    let chosen: Vec<_> = (0..images.len()).filter(|&index| is_chosen(&images[index])).collect();
+    let in_full = |&&index: &&usize| names(&images[index]).iter().any(|other| **other == **name);
+    match (chosen.iter().find(in_full), &chosen[..]) {
+        (Some(&index), _) | (None, &[index]) => Ok(images.swap_remove(index)),
+        _ => {
+            let all: Vec<_> = images.iter().flat_map(names).collect();
+            bail!("it holds several images, so `name` must be one of: {}", all.join(", "))
+        }
+    }
+}
+
+fn parse<T: DeserializeOwned>(document: &Content) -> Result<T> {
+    ensure!(document.size() <= MAX_DOCUMENT, "one of its JSON documents is over 4 MiB");
+    Ok(serde_json::from_slice(&document.bytes()?)?)
+}
+
+/// Returns each image's name and digest.
+pub fn add_layout(
+    root: &mut Tree,
+    images: Vec<(&Located<Image>, Blobs)>,
+) -> Result<Vec<(ImageName, Digest)>> {
+    let (mut entries, mut digests) = (Vec::new(), Vec::new());
+    for (image, Blobs { media_type, manifest, config, layers }) in images {
+        let mut entry = describe(&media_type, &manifest);
+        entry["annotations"] = json!({ IMAGE_NAME: image.name, oci::REF_NAME: image.name });
+        entries.push(entry);
+        digests.push((image.name.clone(), manifest.digest()));
+        let name = format!("image {}", image.name);
+        let supplier = Supplier::new(name, Some(&image.place), SupplierKind::Other);
+        for blob in [manifest, config].into_iter().chain(layers) {
+            let path = format!("{BAKED_IMAGES}/{}", oci::blob_path(&blob.digest()));
+            root.put_new(&path, Inode::holding(blob), &supplier)?;
+        }
+    }
+    if !entries.is_empty() {
+        let supplier = Supplier::derived("image index");
+        for (name, text) in [("index.json", &*oci::index(entries)), ("oci-layout", oci::LAYOUT)] {
+            root.put(&format!("{BAKED_IMAGES}/{name}"), Inode::file(text)?, &supplier)?;
+        }
+    }
+    Ok(digests)
+}

@@ -1,0 +1,40 @@
+//! Bundles the trusted certificate authorities: Debian's, and the recipe's own.
+
+use anyhow::Result;
+
+use crate::tree::{Inode, Tree};
+
+const DEBIANS: &str = "/usr/share/ca-certificates";
+const LOCAL: &str = "/usr/local/share/ca-certificates";
+const SELECTION: &str = "/etc/ca-certificates.conf";
+
+pub fn bundle(tree: &mut Tree) -> Result<()> {
+    let under = |tree: &Tree, folder| -> Vec<String> {
+        let paths = tree.descendants(folder).map(|(path, _)| path.to_string());
+        paths.filter(|path| path.ends_with(".crt")).collect()
+    };
+    let offered = under(tree, DEBIANS);
+    if !offered.is_empty() {
+        let all: String =
+            offered.iter().map(|path| format!("{}\n", &path[DEBIANS.len() + 1..])).collect();
+        tree.put_derived(SELECTION, Inode::file(all)?, "CA bundle")?;
+    }
+    let selection = tree.text(SELECTION)?.unwrap_or_default();
+    let selected = selection.lines().map(|name| format!("{DEBIANS}/{}", name.trim()));
+
+    let mut bundle = String::new();
+    for path in selected.chain(under(tree, LOCAL)) {
+        let Some(certificate) = tree.text(&path)? else { continue };
+        bundle.extend([certificate.trim_end(), "\n"]);
+        let name = path.rsplit('/').next().unwrap_or_default().trim_end_matches(".crt");
+        let link = format!(
+            "/etc/ssl/certs/{}.pem",
+            name.replace([' ', ','], "_").replace(['(', ')'], "=")
+        );
+        tree.put_derived(&link, Inode::symlink(path), "CA bundle")?;
+    }
+    if !bundle.is_empty() {
+        tree.put_derived("/etc/ssl/certs/ca-certificates.crt", Inode::file(bundle)?, "CA bundle")?;
+    }
+    Ok(())
+}

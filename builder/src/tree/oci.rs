@@ -1,0 +1,57 @@
+//! The documents of an OCI image. They are written as JSON values, whose keys are sorted.
+
+use serde_json::{Value, json};
+
+use crate::digest::Digest;
+use crate::recipe::{Arch, Process};
+
+pub const MANIFEST: &str = "application/vnd.oci.image.manifest.v1+json";
+pub const CONFIG: &str = "application/vnd.oci.image.config.v1+json";
+pub const LAYER: &str = "application/vnd.oci.image.layer.v1.tar";
+pub const REF_NAME: &str = "org.opencontainers.image.ref.name";
+pub const LAYOUT: &str = r#"{"imageLayoutVersion":"1.0.0"}"#;
+
+const USUAL_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
+
+impl Process {
+    pub fn search_path(&self) -> &str {
+        self.env.get("PATH").map_or(USUAL_PATH, String::as_str)
+    }
+}
+
+pub fn blob_path(digest: &Digest) -> String {
+    format!("blobs/sha256/{digest}")
+}
+
+pub fn descriptor(media_type: &str, digest: &Digest, size: u64) -> Value {
+    json!({ "mediaType": media_type, "digest": digest.prefixed(), "size": size })
+}
+
+/// `layers` are the digests of the uncompressed tars.
+pub fn config(arch: Arch, process: &Process, layers: &[Digest]) -> String {
+    let mut env = process.env.clone();
+    env.insert("PATH".to_owned(), process.search_path().to_owned());
+    let env: Vec<_> = env.iter().map(|(name, value)| format!("{name}={value}")).collect();
+    let layers: Vec<_> = layers.iter().map(Digest::prefixed).collect();
+    let config = json!({
+        "architecture": arch.names().debian,
+        "os": "linux",
+        "created": super::epoch_text(),
+        "config": {
+            "Entrypoint": process.entrypoint, "Cmd": process.cmd, "Env": env,
+            "User": process.user, "WorkingDir": process.workdir,
+        },
+        "rootfs": { "type": "layers", "diff_ids": layers },
+    });
+    config.to_string()
+}
+
+pub fn manifest(config: Value, layers: Vec<Value>) -> String {
+    json!({ "schemaVersion": 2, "mediaType": MANIFEST, "config": config, "layers": layers })
+        .to_string()
+}
+
+pub fn index(manifests: Vec<Value>) -> String {
+    let media_type = "application/vnd.oci.image.index.v1+json";
+    json!({ "schemaVersion": 2, "mediaType": media_type, "manifests": manifests }).to_string()
+}

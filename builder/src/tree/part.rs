@@ -1,0 +1,148 @@
+//! One input of a tree, and where each of its entries belongs.
+
+use std::sync::Arc;
+
+use anyhow::{Context, Result};
+
+use super::{Supplier, SupplierKind};
+use crate::content::Pack;
+use crate::lock::{self, Lock};
+use crate::path::ImagePath;
+use crate::problem::{Place, Problem};
+use crate::recipe::{Archive, Body, File, Located, Origin, Patterns};
+use crate::store::Store;
+use crate::unpack::local::{self, Listings};
+use crate::unpack::{CONTROL, Input, Packaging};
+
+pub struct Part<'a> {
+    pub supplier: Arc<Supplier>,
+    pub rule: Rule<'a>,
+    /// None for text, links and empty folders; several for a large local folder.
+    pub inputs: Vec<Input<'a>>,
+    /// One for each input, once they are unpacked.
+    pub packs: Vec<Pack>,
+    removals: &'a Patterns<'a>,
+}
+
+pub enum Rule<'a> {
+    Package(&'a lock::Package),
+    Archive(&'a Located<Archive>, Patterns<'a>),
+    File(&'a Located<File>),
+    /// Everything, where it is.
+    Whole,
+}
+
+/// Finds the bytes behind a recipe's entries.
+#[derive(Clone, Copy)]
+pub struct Planner<'a> {
+    pub lock: &'a Lock,
+    pub listings: &'a Listings,
+    pub removals: &'a Patterns<'a>,
+}
+
+impl<'a> Planner<'a> {
+    pub fn package(self, package: &'a lock::Package) -> Part<'a> {
+        let supplier =
+            Supplier::new(format!("package {}", package.name), None, SupplierKind::Package);
+        let inputs = vec![Input::Download(package.sha256, Packaging::Debian)];
+        self.part(supplier, Rule::Package(package), inputs)
+    }
+
+    pub fn archive(self, archive: &'a Located<Archive>) -> Result<Part<'a>> {
+        let name = format!("archive {}", archive.name);
+        let supplier = Supplier::new(name, Some(&archive.place), SupplierKind::Other);
+        let rule = Rule::Archive(archive, Patterns::new(&archive.include)?);
+        Ok(self.part(supplier, rule, self.inputs(&archive.from, Packaging::Archive)?))
+    }
+
+    pub fn file(self, file: &'a Located<File>) -> Result<Part<'a>> {
+        let (name, inputs) = match &file.body {
+            Body::From(origin) => (origin.to_string(), self.inputs(origin, Packaging::None)?),
+            _ => (file.path.to_string(), Vec::new()),
+        };
+        let kind = SupplierKind::File(file.rank);
+        let supplier = Supplier::new(format!("file {name}"), Some(&file.place), kind);
+        Ok(self.part(supplier, Rule::File(file), inputs))
+    }
+
+    pub fn whole_archive(self, origin: &'a Origin, place: &Place) -> Result<Part<'a>> {
+        let supplier = Supplier::new(format!("archive {origin}"), Some(place), SupplierKind::Other);
+        Ok(self.part(supplier, Rule::Whole, self.inputs(origin, Packaging::Archive)?))
+    }
+
+    fn part(self, supplier: Arc<Supplier>, rule: Rule<'a>, inputs: Vec<Input<'a>>) -> Part<'a> {
+        Part { supplier, rule, inputs, packs: Vec::new(), removals: self.removals }
+    }
+
+    fn inputs(self, origin: &'a Origin, packaging: Packaging) -> Result<Vec<Input<'a>>> {
+        let unpinned = || format!("the lock lacks {origin}");
+        Ok(match (origin, packaging) {
+            (Origin::Url(download), _) => {
+                let pin = self.lock.download(download).with_context(unpinned)?;
+                vec![Input::Download(pin.sha256, packaging)]
+            }
+            (Origin::Conda(request), _) => {
+                let pin = self.lock.conda(request).with_context(unpinned)?;
+                vec![Input::Download(pin.sha256, Packaging::Conda)]
+            }
+            (Origin::Source(source), Packaging::None) => {
+                local::runs(self.listings.get(source)).map(Input::Local).collect()
+            }
+            (Origin::Source(source), _) => vec![Input::LocalArchive(&self.listings.get(source)[0])],
+        })
+    }
+}
+
+impl Part<'_> {
+    pub fn rank(&self) -> usize {
+        match &self.rule {
+            Rule::Package(_) | Rule::Whole => 0,
+            Rule::Archive(archive, _) => archive.rank,
+            Rule::File(file) => file.rank,
+        }
+    }
+
+    /// Where the entry `path` goes, unless it is left out.
+    pub fn target(&self, path: &ImagePath) -> Result<Option<ImagePath>> {
+        let target = match &self.rule {
+            Rule::Whole => return Ok(Some(path.clone())),
+            Rule::Package(_) => Some(path.clone()).filter(|path| !path.is_within(CONTROL)),
+            Rule::File(file) => Some(file.path.join(path)?),
+            Rule::Archive(archive, include) => {
+                let is_index = matches!(archive.from, Origin::Conda(_)) && path.is_within("/info");
+                let rest = path.strip(archive.strip).filter(|_| !is_index);
+                let is_included = |rest: &&str| {
+                    archive.include.is_empty() || include.matches(&format!("/{rest}"))
+                };
+                rest.filter(is_included).map(|rest| archive.into.join(rest)).transpose()?
+            }
+        };
+        // A path that a recipe names outright is removed only by a later one.
+        let is_named = matches!(self.rule, Rule::File(_)) && path.is_root();
+        let rank = self.rank() + usize::from(is_named);
+        Ok(target.filter(|target| !self.removals.matches_from(target, rank)))
+    }
+
+    pub fn unpack(&self, input: &Input, store: &Store) -> Result<Pack> {
+        let is_wanted = |path: &ImagePath| {
+            !matches!(self.target(path), Ok(None))
+                || (matches!(self.rule, Rule::Package(_)) && path.is_within(CONTROL))
+        };
+        input.pack(store, &is_wanted).map_err(|error| self.blame(error))
+    }
+
+    /// Makes `error` point at this part.
+    pub fn blame(&self, mut error: anyhow::Error) -> anyhow::Error {
+        let Supplier { name, place, .. } = &*self.supplier;
+        match error.downcast_mut::<Problem>() {
+            Some(problem) => {
+                problem.default_place(place.as_ref());
+                error
+            }
+            None => {
+                let problem = Problem::new(format!("cannot take in {name}")).at(place);
+                error.context(problem.hint("mend or replace that input"))
+            }
+        }
+    }
+}

@@ -1,0 +1,89 @@
+//! Reads archives, whose kind is told by their first bytes, and the packages made of them.
+
+use std::io::{self, BufRead, BufReader, Read, Seek};
+
+use anyhow::{Result, bail, ensure};
+use zip::ZipArchive;
+
+use super::tar;
+use crate::content::{Entry, EntryKind, PackWriter};
+use crate::path::ImagePath;
+
+/// Where a Debian package's pack has the control files.
+pub const CONTROL: &str = "/DEBIAN";
+
+const ZIP: &[u8] = b"PK";
+
+pub fn read(mut file: impl BufRead + Seek, pack: &mut PackWriter) -> Result<()> {
+    match file.fill_buf()? {
+        [] => bail!("it is empty"),
+        [b'P', b'K', 3 | 5, ..] => read_zip(file, pack),
+        _ => read_tar(file, &ImagePath::root(), pack),
+    }
+}
+
+pub fn read_conda(mut file: impl BufRead + Seek, pack: &mut PackWriter) -> Result<()> {
+    if !file.fill_buf()?.starts_with(ZIP) {
+        return read(file, pack);
+    }
+    let mut zip = ZipArchive::new(file)?;
+    for index in 0..zip.len() {
+        let member = zip.by_index(index)?;
+        if member.name_raw().starts_with(b"pkg-") {
+            return read_tar(BufReader::new(member), &ImagePath::root(), pack);
+        }
+    }
+    bail!("it is not a conda package")
+}
+
+pub fn read_deb(file: impl Read, pack: &mut PackWriter) -> Result<()> {
+    let mut deb = ar::Archive::new(file);
+    while let Some(member) = deb.next_entry().transpose()? {
+        let folder = match member.header().identifier() {
+            name if name.starts_with(b"control.tar") => CONTROL,
+            name if name.starts_with(b"data.tar") => "/",
+            _ => continue,
+        };
+        read_tar(BufReader::with_capacity(64 << 10, member), &ImagePath::new(folder)?, pack)?;
+    }
+    Ok(())
+}
+
+fn read_tar(mut file: impl BufRead, folder: &ImagePath, pack: &mut PackWriter) -> Result<()> {
+    let mut plain: Box<dyn Read> = match file.fill_buf()? {
+        [0x1f, 0x8b, ..] => Box::new(flate2::bufread::MultiGzDecoder::new(file)),
+        [0xfd, b'7', b'z', ..] => Box::new(liblzma::bufread::XzDecoder::new_multi_decoder(file)),
+        [0x28, 0xb5, 0x2f, 0xfd, ..] | [0x50..=0x5f, 0x2a, 0x4d, 0x18, ..] => {
+            Box::new(zstd::Decoder::with_buffer(file)?)
+        }
+        [b'B', b'Z', b'h', ..] => Box::new(bzip2::bufread::MultiBzDecoder::new(file)),
+        head => {
+            let is_tar = head.get(257..262) == Some(b"ustar") || head.starts_with(&[0; 512]);
+            ensure!(is_tar, "it is neither a zip nor a tar (plain, gzip, xz, zstd or bzip2)");
+            Box::new(file)
+        }
+    };
+    tar::read(&mut plain, folder, pack)?;
+    // A compressed stream's checksum comes after the tar's end.
+    io::copy(&mut plain, &mut io::sink())?;
+    Ok(())
+}
+
+fn read_zip(file: impl Read + Seek, pack: &mut PackWriter) -> Result<()> {
+    let mut zip = ZipArchive::new(file)?;
+    for index in 0..zip.len() {
+        let mut member = zip.by_index(index)?;
+        let name = member.name()?.replace('\\', "/");
+        // Zips made elsewhere carry no modes, or ones that let everybody write.
+        let is_executable = member.unix_mode().is_some_and(|mode| mode & 0o100 != 0);
+        let (kind, mode) = if name.ends_with('/') {
+            (EntryKind::Folder, 0o755)
+        } else if member.is_symlink() {
+            (EntryKind::Symlink(io::read_to_string((&mut member).take(4096))?), 0o777)
+        } else {
+            (EntryKind::File(None), if is_executable { 0o755 } else { 0o644 })
+        };
+        pack.add(Entry::new(ImagePath::new(&name)?, kind, mode), member)?;
+    }
+    Ok(())
+}

@@ -1,0 +1,159 @@
+//! Lists the local files that a recipe names. Only what git would keep of them counts: contents,
+//! links and whether a file is executable.
+
+use std::collections::BTreeMap;
+use std::io::{self, Cursor};
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, bail, ensure};
+use serde::Serialize;
+use walkdir::WalkDir;
+use xxhash_rust::xxh3::xxh3_64;
+
+use super::ReadSeek;
+use crate::content::{Entry, EntryKind, PackWriter};
+use crate::path::ImagePath;
+use crate::problem::Problem;
+use crate::recipe::{LocalPath, Origin, Recipe, builtin};
+use crate::store::Stamp;
+
+/// The members of each `source`. The first, `/`, is the file or folder itself.
+#[derive(Serialize)]
+pub struct Listings(BTreeMap<LocalPath, Vec<Member>>);
+
+#[derive(Serialize)]
+pub struct Member {
+    path: ImagePath,
+    kind: Kind,
+}
+
+#[derive(Serialize)]
+enum Kind {
+    Folder,
+    Symlink(String),
+    File {
+        #[serde(skip)]
+        file: PathBuf,
+        stamp: Stamp,
+        is_executable: bool,
+    },
+    Builtin {
+        name: String,
+        #[serde(skip)]
+        bytes: &'static [u8],
+    },
+}
+
+impl Listings {
+    /// `written` are the folders that the build writes to, which it must not also read.
+    pub fn of(recipe: &Recipe, written: &[PathBuf]) -> Result<Self> {
+        let mut listings = BTreeMap::new();
+        for (origin, place) in recipe.origins() {
+            let Origin::Source(source) = origin else { continue };
+            let members = match source {
+                LocalPath::Disk(path) => list_disk(&recipe.folder.join(path), written),
+                LocalPath::Builtin(name) => list_builtin(name),
+            };
+            let problem = || {
+                let hint = "check the path, which starts at the recipe that names it";
+                Problem::new(format!("cannot take in {source}")).at(place).hint(hint)
+            };
+            listings.insert(source.clone(), members.with_context(problem)?);
+        }
+        Ok(Self(listings))
+    }
+
+    pub fn get(&self, source: &LocalPath) -> &[Member] {
+        &self.0[source]
+    }
+}
+
+fn list_builtin(name: &str) -> Result<Vec<Member>> {
+    let member = |(rest, bytes)| {
+        let kind = Kind::Builtin { name: name.to_owned(), bytes };
+        Ok(Member { path: ImagePath::new(rest)?, kind })
+    };
+    let members = builtin::under(name).map(member).collect::<Result<Vec<_>>>()?;
+    ensure!(!members.is_empty(), "kimg carries no such file");
+    Ok(members)
+}
+
+fn list_disk(source: &Path, written: &[PathBuf]) -> Result<Vec<Member>> {
+    let source = &fs_err::canonicalize(source)?;
+    if let Some(inner) = written.iter().find(|folder| folder.starts_with(source)) {
+        bail!("it holds {}, where this build writes", inner.display());
+    }
+    let walk = WalkDir::new(source).sort_by_file_name().into_iter();
+    let mut members = Vec::new();
+    for entry in walk.filter_entry(|entry| entry.file_name() != ".git") {
+        let entry = entry?;
+        let (file, metadata) = (entry.path(), entry.metadata()?);
+        let not_text = || format!("{} has a name that is not UTF-8", file.display());
+        let kind = if metadata.is_dir() {
+            Kind::Folder
+        } else if metadata.is_symlink() {
+            Kind::Symlink(fs_err::read_link(file)?.to_str().with_context(not_text)?.to_owned())
+        } else {
+            ensure!(metadata.is_file(), "{} is a device, pipe or socket", file.display());
+            let (stamp, is_executable) = (Stamp::of(&metadata), metadata.mode() & 0o100 != 0);
+            Kind::File { file: file.to_owned(), stamp, is_executable }
+        };
+        let path = ImagePath::new(file.strip_prefix(source)?.to_str().with_context(not_text)?)?;
+        members.push(Member { path, kind });
+    }
+    Ok(members)
+}
+
+/// Divides a folder into runs of a few megabytes, to be cached one by one. Each cut depends on the
+/// file before it alone, so an edit leaves the other runs as they were.
+pub fn runs(members: &[Member]) -> impl Iterator<Item = &[Member]> {
+    const RUN: u64 = 4 << 20;
+    const LEAST_WEIGHT: u64 = RUN / 1024;
+    members.chunk_by(|last, next| {
+        let weight = last.size().max(LEAST_WEIGHT).next_power_of_two();
+        xxh3_64(last.path.as_bytes()) % RUN >= weight && next.size() < RUN
+    })
+}
+
+impl Member {
+    pub fn size(&self) -> u64 {
+        match &self.kind {
+            Kind::File { stamp, .. } => stamp.size,
+            Kind::Builtin { bytes, .. } => bytes.len() as u64,
+            Kind::Folder | Kind::Symlink(_) => 0,
+        }
+    }
+
+    /// Hands `consume` the very contents that the stamp stands for.
+    pub(super) fn read(&self, consume: impl FnOnce(&mut dyn ReadSeek) -> Result<()>) -> Result<()> {
+        match &self.kind {
+            Kind::Builtin { bytes, .. } => consume(&mut Cursor::new(*bytes)),
+            Kind::File { file: path, stamp, .. } => {
+                stamp.settle();
+                let mut file = fs_err::File::open(path)?.into_file();
+                consume(&mut file)?;
+                let is_unchanged = Stamp::of(&file.metadata()?) == *stamp;
+                let cause = || format!("{} changed during the build", path.display());
+                ensure!(is_unchanged, Problem::new(cause()).hint("build again"));
+                Ok(())
+            }
+            Kind::Folder | Kind::Symlink(_) => bail!("it is a folder, which [[file]] takes"),
+        }
+    }
+
+    pub(super) fn add_to(&self, pack: &mut PackWriter) -> Result<()> {
+        let entry = |kind, mode| Entry::new(self.path.clone(), kind, mode);
+        match &self.kind {
+            Kind::Folder => pack.add(entry(EntryKind::Folder, 0o755), io::empty()),
+            Kind::Symlink(to) => {
+                pack.add(entry(EntryKind::Symlink(to.clone()), 0o777), io::empty())
+            }
+            kind => {
+                let is_executable = matches!(kind, Kind::File { is_executable: true, .. });
+                let mode = if is_executable { 0o755 } else { 0o644 };
+                self.read(|file| pack.add(entry(EntryKind::File(None), mode), file))
+            }
+        }
+    }
+}
