@@ -156,6 +156,9 @@ fn configuration(folder: &Path, arch: Arch) -> String {
 
 /// A dpkg status in which `packages` seem to be installed, so that nothing pulls them in.
 fn stand_in_for(packages: &BTreeSet<&PackageSpec>) -> String {
+    if packages.is_empty() {
+        return String::new();
+    }
     let provides: Vec<_> = packages.iter().map(|it| format!("{} (= 9999:0)", it.name())).collect();
     format!(
         "Package: kimg-omitted\nStatus: install ok installed\nVersion: 1\nArchitecture: all\n\
