@@ -1,10 +1,3 @@
-use std::process::ExitCode;
-
-use clap::Parser;
-
-fn main() -> ExitCode {
-    kimg::cli::Cli::parse().run().unwrap_or_else(|error| {
-        eprintln!("{}", kimg::problem::render(&error));
-        ExitCode::FAILURE
-    })
+fn main() -> std::process::ExitCode {
+    kimg::cli::main()
 }

@@ -19,13 +19,13 @@ use clap::{Parser, Subcommand};
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use serde::Serialize;
 
-use crate::cluster;
+use crate::{cluster, problem};
 use crate::tree::step::sandbox;
 
 /// Builds reproducible Kubernetes node images
 #[derive(Parser)]
-#[command(name = "kimg", version)]
-pub struct Cli {
+#[command(name = "kimg", bin_name = "kimg", version)]
+struct Cli {
     #[command(subcommand)]
     command: Command,
     /// Use this many processors [default: all]
@@ -63,8 +63,15 @@ enum Command {
     Sandbox(sandbox::Args),
 }
 
+pub fn main() -> ExitCode {
+    Cli::parse().run().unwrap_or_else(|error| {
+        eprintln!("{}", problem::render(&error));
+        ExitCode::FAILURE
+    })
+}
+
 impl Cli {
-    pub fn run(self) -> Result<ExitCode> {
+    fn run(self) -> Result<ExitCode> {
         if let Some(jobs) = self.jobs {
             rayon::ThreadPoolBuilder::new().num_threads(jobs.get()).build_global()?;
         }

@@ -33,7 +33,7 @@ pub fn write(tree: &Tree, recipe: &Recipe, mut disk: &File) -> Result<()> {
 
     let esp = MIB..MIB + LEAST_ESP.max((UKIS_IN_ESP * boot.size()).next_multiple_of(MIB));
     let root_size = verity::slot_blocks(erofs.blocks()) * BLOCK;
-    let slot = esp.end..esp.end + root_size;
+    let slot = esp.end..esp.end + root_size.next_multiple_of(MIB);
     let slot_size = slot_size(recipe, root_size)?;
     disk.set_len((slot.end + BACKUP_TABLE).next_multiple_of(MIB))?;
 
