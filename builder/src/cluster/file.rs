@@ -66,6 +66,7 @@ mod tests {
             (one, "service_range = '10.0.0.0/30'", 3, "between /12 and /28"),
             (one, "[flags.kubelt]", 3, "did you mean `kubelet`?"),
             (one, "[flags.kubelet]\n--v = 2", 4, "without its dashes"),
+            (one, "flags.etcd.data-dir = '/srv'", 3, "relies on etcd's `data-dir`"),
             (one, "[flags.kubelet]\nv = [2]", 4, "must be text"),
         ] {
             let error = parse_text(control_plane, rest).unwrap_err();

@@ -16,8 +16,9 @@ use nix::pty::{PtyMaster, grantpt, posix_openpt, ptsname_r, unlockpt};
 use nix::sched::{CloneFlags, unshare};
 use serde_json::{Value, json};
 
+use super::console::relay;
 use super::lab::{Lab, Node};
-use super::process::{StopRequest, Supervisor, background, complete, relay, require};
+use super::process::{StopRequest, Supervisor, background, complete, require};
 use super::switch::{DNS_SERVER, Switch, apart};
 use super::timeline::Message;
 use crate::problem::Problem;

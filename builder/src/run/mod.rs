@@ -1,6 +1,7 @@
 //! `kimg run`: boots a throw-away cluster, runs a command against it, and leaves nothing behind.
 
 mod command;
+pub mod console;
 mod container;
 mod lab;
 mod process;
@@ -116,8 +117,7 @@ fn start_machine(
         if timeline.hears_agent_within(KVM_TRIAL)? {
             return Ok(machine);
         }
-        timeline
-            .say("KVM did not boot the image, so it is emulated (--accel tcg skips this trial)");
+        timeline.say("KVM cannot boot the image here, so the machine is emulated");
     }
     start(wanted.unwrap_or(Accelerator::Tcg))
 }

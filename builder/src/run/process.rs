@@ -1,7 +1,6 @@
 //! Child processes that cannot outlive kimg.
 
 use std::ffi::OsStr;
-use std::io::{BufRead, BufReader, Read};
 use std::os::unix::process::CommandExt;
 use std::process::{Child, Command, ExitStatus, Stdio};
 use std::sync::mpsc::{self, Receiver, RecvTimeoutError, Sender};
@@ -45,15 +44,6 @@ pub fn complete(command: &mut Command) -> Result<()> {
     let complaint = String::from_utf8_lossy(&output.stderr);
     ensure!(output.status.success(), "{command:?} failed: {}", complaint.trim());
     Ok(())
-}
-
-/// Passes a console's lines on until it is closed.
-pub fn relay(console: impl Read + Send + 'static, sender: Sender<Message>) -> JoinHandle<()> {
-    thread::spawn(move || {
-        for line in BufReader::new(console).split(b'\n').map_while(Result::ok) {
-            let _ = sender.send(Message::Console(String::from_utf8_lossy(&line).into()));
-        }
-    })
 }
 
 /// A thread that runs a node. Dropping this ends the node, and waits until it is gone.

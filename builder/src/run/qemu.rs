@@ -9,8 +9,9 @@ use std::sync::mpsc::Sender;
 use anyhow::{Context, Result};
 use kimg_firstboot::config::API_PORT;
 
+use super::console::relay;
 use super::lab::Lab;
-use super::process::{Supervisor, background, relay, require};
+use super::process::{Supervisor, background, require};
 use super::timeline::Message;
 use crate::problem::Problem;
 

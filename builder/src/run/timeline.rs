@@ -62,7 +62,7 @@ impl Timeline {
             None => self.messages.recv().ok()?,
         };
         if let (Message::Console(line), true) = (&message, self.show_console) {
-            self.say(&printable(line));
+            self.say(line);
         }
         Some(message)
     }
@@ -71,6 +71,10 @@ impl Timeline {
         let deadline = Instant::now() + limit;
         while self.step.is_none() {
             match self.next(Some(deadline)) {
+                // QEMU prints this and pauses the machine.
+                Some(Message::Console(line)) if line.contains("KVM internal error") => {
+                    return Ok(false);
+                }
                 Some(Message::Console(line)) => drop(self.read(&line)?),
                 Some(Message::Signal(signal)) => bail!(Interrupted(signal)),
                 _ => return Ok(false),
@@ -96,9 +100,8 @@ impl Timeline {
     /// Takes in a console line, and says whether the node is now ready.
     fn read(&mut self, line: &str) -> Result<bool> {
         let Some(Event { step, kind, text }) = Event::parse(line) else {
-            let line = printable(line);
-            let fatal = fatal_kernel_message(&line);
-            self.tail.extend((!line.is_empty()).then_some(line));
+            let fatal = fatal_kernel_message(line);
+            self.tail.push_back(line.into());
             self.tail.drain(..self.tail.len().saturating_sub(TAIL_LINES));
             return fatal.map_or(Ok(false), |cause| Err(self.failure(cause, self.tail.iter())));
         };
@@ -130,19 +133,4 @@ fn fatal_kernel_message(line: &str) -> Option<&'static str> {
         return Some("dm-verity found its root altered");
     }
     line.contains("Kernel panic - ").then_some("its kernel panicked")
-}
-
-/// A line without the control sequences that firmware and systemd send.
-fn printable(line: &str) -> String {
-    let mut pieces = line.split('\x1b');
-    let first = pieces.next().unwrap_or_default();
-    let rest =
-        pieces.map(|piece| piece.split_once(char::is_alphabetic).map_or("", |(_, rest)| rest));
-    [first]
-        .into_iter()
-        .chain(rest)
-        .collect::<String>()
-        .replace(char::is_control, "")
-        .trim_end()
-        .into()
 }

@@ -21,7 +21,7 @@ const EFI_VARIABLES: &str = "/sys/firmware/efi/efivars";
 /// Set by systemd-boot or the UKI's stub: the id of the ESP that the firmware started.
 const BOOTED_ESP: &str = "LoaderDevicePartUUID-4a67b082-0a4c-41cf-b6c7-440b29bb8c4f";
 
-/// How long no new disk must have appeared before a fresh one is taken to be alone.
+/// How long no new disk must have appeared before one is taken to have no twin.
 const SETTLING: Duration = Duration::from_secs(1);
 
 const API_FILE_SYSTEMS: [(&str, &str, &str); 4] = [
@@ -101,11 +101,7 @@ fn find_disk(step: &Step) -> Result<Disk> {
             among.iter().map(|&at| &*disks[at].device).collect::<Vec<_>>().join(", ")
         };
         Ok(match choose(&tables, booted) {
-            Choice::Use(at)
-                if disks[at].table.state().is_some() || changed.elapsed() > SETTLING =>
-            {
-                Poll::Ready(disks.swap_remove(at))
-            }
+            Choice::Use(at) if changed.elapsed() > SETTLING => Poll::Ready(disks.swap_remove(at)),
             Choice::Use(_) => Poll::Pending("disks to stop appearing".into()),
             Choice::NotFound => Poll::Pending(
                 "the boot disk; its driver may be missing from `initrd_modules` in the recipe"

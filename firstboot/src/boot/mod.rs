@@ -27,8 +27,8 @@ pub fn in_container(for_systemd: &[&str]) -> ! {
 }
 
 fn hand_over(prepared: Result<(), Reported>, arguments: &[&str]) -> ! {
-    let systemd = |_: &_| -> Result<Infallible> {
-        writable::mount_all()?;
+    let systemd = |step: &_| -> Result<Infallible> {
+        writable::mount_all(step)?;
         Err(Command::new("/usr/lib/systemd/systemd").args(arguments).exec().into())
     };
     let Err(Reported) = prepared.and_then(|()| step("systemd", systemd));

@@ -9,6 +9,7 @@ use kimg_firstboot::layout::STATE;
 use nix::mount::MsFlags;
 
 use super::{mount, remount};
+use crate::step::Step;
 use crate::system;
 
 /// Here only what was changed is kept, so a newer image shows through everywhere else.
@@ -17,14 +18,17 @@ const OVERLAID: [&str; 5] = ["/etc", "/opt", "/usr/local", "/root", "/home"];
 /// The package list describes the image, so it must never be a copy from an older one.
 const PACKAGE_LIST: &str = "/var/lib/dpkg";
 
-pub fn mount_all() -> Result<()> {
+pub fn mount_all(step: &Step) -> Result<()> {
     // The state and the seed are mounted under this folder.
     fs_err::set_permissions("/run/kimg", Permissions::from_mode(0o700))?;
     OVERLAID.into_iter().filter(|folder| Path::new(folder).is_dir()).try_for_each(overlay)?;
 
     // /var is a plain folder, since containerd cannot stack its overlays on another.
     let var = format!("{STATE}/var");
-    system::run("/usr/bin/cp", &["--archive", "--update=none", "/var", STATE])?;
+    if let Err(error) = system::run("/usr/bin/cp", &["--archive", "--update=none", "/var", STATE]) {
+        // A full disk, say. It can only be seen to if the node boots.
+        step.note(&format!("/var may lack some of the image's files: {error:#}"));
+    }
     if Path::new(PACKAGE_LIST).is_dir() {
         remount(PACKAGE_LIST, &format!("{STATE}{PACKAGE_LIST}"), MsFlags::MS_BIND)?;
     }

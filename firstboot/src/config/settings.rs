@@ -14,6 +14,15 @@ pub const API_PORT: u16 = 6443;
 /// The prefix length of each node's share of the pod range.
 pub const NODE_PREFIX: u8 = 24;
 
+/// The agent must know where etcd's data is, to tell a blank node, and where the API answers.
+const RESERVED_FLAGS: [(Component, &str); 5] = [
+    (Component::Etcd, "config-file"),
+    (Component::Etcd, "data-dir"),
+    (Component::Etcd, "wal-dir"),
+    (Component::KubeApiserver, "bind-address"),
+    (Component::KubeApiserver, "secure-port"),
+];
+
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Settings {
@@ -181,8 +190,12 @@ impl Settings {
             for (name, value) in &flags.0 {
                 let is_name = name.starts_with(|c: char| c.is_ascii_lowercase())
                     && name.chars().all(|c| c.is_ascii_alphanumeric() || "-_.".contains(c));
+                let path = ["flags", &component.to_string(), name];
+                if RESERVED_FLAGS.contains(&(*component, name)) {
+                    let cause = format!("the agent relies on {component}'s `{name}` as it is");
+                    return invalid(&path, cause, "leave that flag out");
+                }
                 if !is_name || value.contains('\0') {
-                    let path = ["flags", &component.to_string(), name];
                     let hint = "write a flag as `name = \"value\"`, without its dashes";
                     return invalid(&path, format!("`{name}` cannot be passed as a flag"), hint);
                 }
