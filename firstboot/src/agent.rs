@@ -56,15 +56,12 @@ fn bring_up(images: &BakedImages) -> Result<(), Reported> {
     let Some(config) = config else {
         return step(LAST_STEP, |step| {
             step.note("the user-data has no `kimg:` key, so this machine joins no cluster");
-            host::set_name(&name, Some([127, 0, 1, 1].into()))
+            host::set_name(&name)
         });
     };
     let link = step("network", |step| {
-        // The last boot's entry for this name must not pass for an answer from DNS.
-        host::set_name(&name, None)?;
-        let link = step.wait(|| host::find_among(&config.cluster.control_plane))?;
-        host::set_name(&name, Some(link.address))?;
-        Ok(link)
+        host::set_name(&name)?;
+        step.wait(|| host::find_among(&config.cluster.control_plane))
     })?;
     let record = |founding| Record {
         version: Version,

@@ -9,8 +9,6 @@ use kimg_firstboot::config::{DnsName, Host};
 use crate::step::Poll;
 use crate::system::{self, PUBLIC};
 
-const OUR_LINE: &str = "# kimg";
-
 /// The one address that etcd, the API server and the kubelet all use.
 #[derive(Clone, Debug)]
 pub struct Link {
@@ -24,19 +22,10 @@ pub fn default_name() -> Result<DnsName> {
     format!("node-{}", id.get(..8).context("/etc/machine-id is empty")?).parse()
 }
 
-/// Names the machine. A name that does not resolve locally makes every component wait on DNS.
-pub fn set_name(name: &DnsName, address: Option<Ipv4Addr>) -> Result<()> {
+/// systemd-resolved answers for this name by itself, so `/etc/hosts` can stay the image's.
+pub fn set_name(name: &DnsName) -> Result<()> {
     nix::unistd::sethostname(name.as_str()).context("cannot set the host name")?;
-    system::write("/etc/hostname", format!("{name}\n"), PUBLIC)?;
-    let hosts = system::read_if_present("/etc/hosts")?.unwrap_or_default();
-    let hosts = hosts_with(&String::from_utf8_lossy(&hosts), name, address);
-    system::write_durably("/etc/hosts", hosts, PUBLIC)
-}
-
-fn hosts_with(hosts: &str, name: &DnsName, address: Option<Ipv4Addr>) -> String {
-    let others = hosts.lines().filter(|line| !line.ends_with(OUR_LINE)).map(String::from);
-    let ours = address.map(|address| format!("{address} {name} {OUR_LINE}"));
-    others.chain(ours).map(|line| line + "\n").collect()
+    system::write("/etc/hostname", format!("{name}\n"), PUBLIC)
 }
 
 /// Finds which of `hosts` this machine is.
@@ -84,19 +73,4 @@ pub fn route_services(range: Ipv4Net, link: &Link) -> Result<()> {
 pub fn has_resolver() -> Result<bool> {
     let file = system::read_if_present("/run/systemd/resolve/resolv.conf")?.unwrap_or_default();
     Ok(file.split(|&byte| byte == b'\n').any(|line| line.starts_with(b"nameserver")))
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn only_our_line_of_hosts_is_replaced() {
-        let name = "one".parse().unwrap();
-        let theirs = "127.0.0.1 localhost\n192.0.2.9 nas\n";
-        let first = hosts_with(theirs, &name, Some([192, 0, 2, 1].into()));
-        let second = hosts_with(&first, &name, Some([192, 0, 2, 2].into()));
-        assert_eq!(second, format!("{theirs}192.0.2.2 one # kimg\n"));
-        assert_eq!(hosts_with(&second, &name, None), theirs);
-    }
 }
