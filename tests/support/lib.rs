@@ -1,7 +1,13 @@
 //! What the tests of the real binaries share.
 
+mod command;
+pub mod project;
+pub mod server;
+
 use std::path::{Path, PathBuf};
 use std::process::Command;
+
+pub use command::{assert_has, attempt, shell, succeed};
 
 /// The `kimg` of this commit, with the store that tests share and none of the user's settings.
 pub fn kimg() -> Command {

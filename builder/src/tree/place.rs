@@ -1,6 +1,6 @@
 //! Lays a part's entries into a tree, refusing what escapes and what clashes.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::HashMap;
 use std::sync::Arc;
 
 use anyhow::{Context, Result, bail, ensure};
@@ -34,28 +34,28 @@ impl Part<'_> {
         if let Rule::Archive(archive, _) = self.rule {
             check_selection(archive, pack)?;
         }
-        let mut symlinks = HashSet::new();
         let mut inodes: HashMap<&ImagePath, Option<Arc<Inode>>> = HashMap::new();
         for entry in &pack.entries {
             let name = entry.path.relative();
-            if let Some(link) = entry.path.ancestors().find(|folder| symlinks.contains(folder)) {
-                bail!("`{name}` would be written through the link `{}`", &link[1..]);
-            }
             let inode = match &entry.kind {
                 EntryKind::HardLink(file) => inodes.get(file).cloned().with_context(|| {
                     format!("`{name}` is a hard link to `{}`, which is not in it", file.relative())
                 })?,
                 _ => inode(pack, entry).map(|inode| Arc::new(self.adjust(inode, &entry.path))),
             };
-            match inode.as_ref().map(|inode| &inode.kind) {
-                Some(Kind::Folder) => {}
-                Some(Kind::Symlink(_)) => {
-                    symlinks.insert(&*entry.path);
-                    inodes.insert(&entry.path, inode.clone());
-                }
-                _ => drop(inodes.insert(&entry.path, inode.clone())),
+            if !matches!(entry.kind, EntryKind::Folder) {
+                inodes.insert(&entry.path, inode.clone());
             }
             if let (Some(target), Some(inode)) = (self.target(&entry.path)?, inode) {
+                // Other inputs' links, like /lib, are followed. An input's own would let it choose
+                // where it lands.
+                let is_own_link = |folder: &&str| {
+                    let node = tree.get(folder).filter(|node| node.link().is_some());
+                    node.is_some_and(|node| Arc::ptr_eq(&node.supplier, &self.supplier))
+                };
+                if let Some(link) = target.ancestors().find(is_own_link) {
+                    bail!("`{name}` would be written through the link {link}");
+                }
                 self.claim(tree, &target, inode, replaces)?;
             }
         }

@@ -1,0 +1,132 @@
+//! The cache never lies, and upkeep takes nothing that is needed.
+
+use std::fs;
+
+use kimg_tests::assert_has;
+use kimg_tests::project::Project;
+use kimg_tests::server::{Reply, Server};
+
+use crate::noise;
+
+const FOLDER: &str = "[[file]]\npath = '/srv'\nsource = 'files'";
+
+#[test]
+fn an_edit_that_keeps_size_and_mtime_is_seen() {
+    let project = Project::new(FOLDER);
+    project.write("files/a", "old");
+    project.build();
+    assert_has(&project.progress("build"), "nothing has changed");
+    project.shell("touch -r files/a time; printf new | dd of=files/a conv=notrunc; touch -r time files/a");
+    project.build();
+    assert_eq!(project.image_file("/srv/a"), "new");
+    assert_eq!(project.sums("out"), project.clean_sums());
+}
+
+#[test]
+fn a_tampered_output_fails_verify_and_is_written_again() {
+    let project = Project::new(FOLDER);
+    project.write("files/a", "a");
+    project.build();
+    assert_has(&project.run("verify"), "t.rootfs.tar: identical");
+    project.shell(
+        "cd out; touch -r t.rootfs.tar ../time
+        printf x | dd of=t.rootfs.tar seek=2 conv=notrunc; touch -r ../time t.rootfs.tar",
+    );
+    project.refuse("verify", &["t.rootfs.tar: differs"]);
+    project.build();
+    assert_eq!(project.sums("out"), project.clean_sums());
+}
+
+#[test]
+fn an_edit_in_a_large_folder_recompresses_little() {
+    let project = Project::new(FOLDER);
+    (0..60).for_each(|seed| project.write(&format!("files/{seed}"), noise(seed, 1 << 20)));
+    let stored = || {
+        project.build();
+        project.shell("du -sm store/v1/packs | cut -f1").parse::<u32>().unwrap()
+    };
+    let before = stored();
+    project.write("files/30", noise(99, 1 << 20));
+    assert!((1..=12).contains(&(stored() - before)));
+}
+
+#[test]
+fn dropping_a_removal_brings_the_contents_back() {
+    let project = Project::new(&format!("remove = ['/srv/a']\n{FOLDER}"));
+    project.write("files/a", "a");
+    assert!(!project.build().contains_key("/srv/a"));
+    project.set_recipe(FOLDER);
+    project.build();
+    assert_eq!(project.image_file("/srv/a"), "a");
+}
+
+#[test]
+fn a_damaged_store_entry_is_never_used() {
+    let server = Server::new(|_| Reply::whole(noise(3, 600_000)));
+    let project = Project::new(&format!("[[file]]\npath = '/a'\nurl = '{}/a'", server.url));
+    project.build();
+    let good = project.sums("out");
+    let damage = |shelf: &str, change: &dyn Fn(&mut Vec<u8>)| {
+        for entry in fs::read_dir(project.path("store/v1").join(shelf)).unwrap() {
+            let path = entry.unwrap().path();
+            let mut bytes = fs::read(&path).unwrap();
+            change(&mut bytes);
+            fs::write(path, bytes).unwrap();
+        }
+    };
+    let changes: [&dyn Fn(&mut Vec<u8>); _] = [
+        &|bytes| bytes[20] ^= 1,
+        &|bytes| *bytes.iter_mut().nth_back(50).unwrap() ^= 1,
+        &|bytes| bytes.truncate(bytes.len() / 2),
+        &Vec::clear,
+    ];
+    for change in changes {
+        for shelves in [&["packs"][..], &["packs", "downloads", "notes"]] {
+            project.shell("rm -r out");
+            shelves.iter().for_each(|shelf| damage(shelf, change));
+            project.build();
+            assert_eq!(project.sums("out"), good);
+        }
+    }
+    damage("downloads", changes[0]);
+    project.refuse("store check", &["damaged: ", "/downloads/"]);
+    project.run("store check");
+}
+
+#[test]
+fn gc_keeps_what_a_lock_pins_and_takes_the_rest() {
+    let server = Server::new(|request| Reply::whole(&*request.path));
+    let recipe = |name| format!("[[file]]\npath = '/a'\nurl = '{}/{name}'", server.url);
+    let project = Project::new(&recipe("old"));
+    project.build();
+    project.set_recipe(&recipe("new"));
+    project.build();
+    let counts = || project.shell("cd store/v1; echo $(ls downloads | wc -l) $(ls packs | wc -l)");
+    project.run("store gc --dry-run");
+    assert_eq!(counts(), "2 2");
+    project.run("store gc");
+    assert_eq!(counts(), "1 1");
+    project.run("build --offline -o other");
+    project.shell("rm recipe.lock");
+    project.run("store gc");
+    assert_eq!(counts(), "0 0");
+}
+
+#[test]
+fn a_folder_with_the_clusters_secrets_is_refused() {
+    let project = Project::new(FOLDER);
+    project.run("init files");
+    project.run("cluster init files/cluster.toml");
+    project.refuse("build", &["cluster.secrets holds a cluster's secrets", "recipe.toml:3:"]);
+
+    let user_data = project.run("cluster user-data files/cluster.toml --role control-plane");
+    project.shell("rm files/cluster.secrets");
+    project.write("files/deep/seed", user_data);
+    project.refuse("build", &["deep/seed holds a cluster's secrets"]);
+    assert_eq!(project.shell("grep -rl 'PRIVATE KEY' store out || true"), "");
+}
+
+#[test]
+fn a_folder_that_the_build_writes_to_is_refused() {
+    Project::new("[[file]]\npath = '/srv'\nsource = '.'").refuse("build", &["where this build writes"]);
+}
