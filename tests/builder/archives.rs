@@ -65,7 +65,10 @@ fn entries_cannot_escape() {
         (&[(Link, "a", "../etc/shadow")], "`../etc/shadow` leaves its folder"),
         (&[(Link, "a", "/etc/shadow")], "`etc/shadow`, which is not in it"),
         (&[(Symlink, "a", "/etc"), (Regular, "a/passwd", "")], "through the link /opt/a"),
-        (&[(Symlink, "a", ".."), (Link, "b", "a"), (Regular, "b/c", "")], "through the link /opt/b"),
+        (
+            &[(Symlink, "a", ".."), (Link, "b", "a"), (Regular, "b/c", "")],
+            "through the link /opt/b",
+        ),
     ] {
         project.write("a.tar", tar_of(members));
         project.refuse("build", &[cause, "recipe.toml:3:"]);

@@ -16,7 +16,9 @@ fn an_edit_that_keeps_size_and_mtime_is_seen() {
     project.write("files/a", "old");
     project.build();
     assert_has(&project.progress("build"), "nothing has changed");
-    project.shell("touch -r files/a time; printf new | dd of=files/a conv=notrunc; touch -r time files/a");
+    project.shell(
+        "touch -r files/a time; printf new | dd of=files/a conv=notrunc; touch -r time files/a",
+    );
     project.build();
     assert_eq!(project.image_file("/srv/a"), "new");
     assert_eq!(project.sums("out"), project.clean_sums());
@@ -47,7 +49,8 @@ fn an_edit_in_a_large_folder_recompresses_little() {
     };
     let before = stored();
     project.write("files/30", noise(99, 1 << 20));
-    assert!((1..=12).contains(&(stored() - before)));
+    let growth = stored() - before;
+    assert!((1..before / 3).contains(&growth), "{growth} MiB on top of {before}");
 }
 
 #[test]
@@ -128,5 +131,6 @@ fn a_folder_with_the_clusters_secrets_is_refused() {
 
 #[test]
 fn a_folder_that_the_build_writes_to_is_refused() {
-    Project::new("[[file]]\npath = '/srv'\nsource = '.'").refuse("build", &["where this build writes"]);
+    Project::new("[[file]]\npath = '/srv'\nsource = '.'")
+        .refuse("build", &["where this build writes"]);
 }

@@ -86,11 +86,16 @@ fn security_updates_pins_and_extra_repositories_choose_the_versions() {
     project.refuse("build", &["Unable to locate package cc", "recipe.toml:6:"]);
     let extra = |key| {
         let url = &server.url;
-        format!("packages = ['cc']\nrepository = [{{ url = '{url}/debian', suite = 'extra', key = '{key}' }}]")
+        format!(
+            "packages = ['cc']\nrepository = [{{ url = '{url}/debian', suite = 'extra', key = '{key}' }}]"
+        )
     };
     assert_eq!(archive.versions(&extra("key.asc"), &["cc"]), ["1:1+x"]);
     assert!(!project.read("recipe.lock").contains(&server.url));
-    project.set_recipe(&format!("[debian]\n{}", extra("/usr/share/keyrings/debian-archive-keyring.gpg")));
+    project.set_recipe(&format!(
+        "[debian]\n{}",
+        extra("/usr/share/keyrings/debian-archive-keyring.gpg")
+    ));
     project.refuse("build", &["is not signed"]);
 }
 
@@ -121,7 +126,8 @@ fn an_unknown_script_stops_the_build_until_it_is_waived_described_or_run() {
     let archive = Archive::new(r#"deb trixie aa 1 '' 'echo "$1" > /flag'"#);
     let project = &archive.project;
     project.set_recipe("debian.packages = ['aa']");
-    project.refuse("build", &["aa postinst, line 2: echo", "[debian.scripts]\n  \"aa\" = \"skip\""]);
+    project
+        .refuse("build", &["aa postinst, line 2: echo", "[debian.scripts]\n  \"aa\" = \"skip\""]);
 
     project.set_recipe("debian.packages = ['aa']\ndebian.scripts.aa = 'skip'");
     assert!(!project.build().contains_key("/flag"));

@@ -23,7 +23,8 @@ fn concurrent_builds_of_several_recipes_download_once() {
         let project = Project::new(&file_from(&server, &pin));
         let builds = [1, 2, 3, 4].map(|number| {
             project.write(&format!("{number}.toml"), project.read("recipe.toml"));
-            project.kimg(&format!("build {number}.toml -o {number}")).stdout(Stdio::null()).spawn().unwrap()
+            let mut build = project.kimg(&format!("build {number}.toml -o {number}"));
+            build.stdout(Stdio::null()).stderr(Stdio::null()).spawn().unwrap()
         });
         assert!(builds.into_iter().all(|mut build| build.wait().unwrap().success()));
         project.build();

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
 
 use kimg_tests::project::Project;
-use kimg_tests::{shell, workspace};
+use kimg_tests::{MIRROR_FUNCTION, shell, workspace};
 
 const PACKAGES: &str = "nfs-common open-iscsi multipath-tools lvm2 mdadm cryptsetup chrony sudo \
     qemu-guest-agent prometheus-node-exporter systemd systemd-sysv systemd-resolved udev dbus-broker \
@@ -14,7 +14,7 @@ const PACKAGES: &str = "nfs-common open-iscsi multipath-tools lvm2 mdadm cryptse
 /// and the order of lines do not count in `/etc`, and neither do numeric ids.
 const DESCRIBE: &str = r#"
     cd /; export LC_ALL=C
-    find . -xdev -mindepth 1 -printf '/%P\t%y %m %u:%g %l\n'
+    find . -xdev -mindepth 1 -printf '/%P\t%y %m %u:%g %l\n' | sed 's| /lib/| /usr/lib/|'
     find usr -type f -exec sha256sum {} + | sed -E 's|^\\?(\w+)  (.*)|/\2\t\1|'
     find etc var/lib/dpkg/alternatives -type f | while read -r file; do
         case $file in
@@ -57,31 +57,31 @@ fn matches(pattern: &str, path: &str) -> bool {
 #[test]
 fn every_difference_from_a_real_install_is_explained() {
     let packages: Vec<_> = PACKAGES.split_whitespace().collect();
-    let project = Project::with_shared_store(&format!("[debian]\nessential = true\npackages = {packages:?}"));
+    let project =
+        Project::with_shared_store(&format!("[debian]\nessential = true\npackages = {packages:?}"));
     project.build();
-    project.shell(
-        r#"mkdir ours; tar --numeric-owner -C ours -xf out/t.rootfs.tar
-        mirror() { apt-get indextargets --format '$(LABEL) $(REPO_URI)' | awk -v it=$1 '$1 == it { url = $2 } END { print url }'; }
+    let install = r#"
+        mkdir ours; tar --numeric-owner -C ours -xf out/t.rootfs.tar
         locked=$(awk -F'"' '/^name/ { name = $2 } /^version = "/ { print name "=" $2 }' recipe.lock | paste -sd,)
         # mmdebstrap cannot cope with a space in its path.
         real=$(mktemp -d); chmod 755 $real; trap 'mv $real real' EXIT
         unshare --mount mmdebstrap --quiet --variant=essential --include="$locked" \
             --aptopt='Acquire::Check-Valid-Until "false"' trixie $real \
             "deb $(mirror Debian) trixie main" "deb $(mirror Debian) trixie-updates main" \
-            "deb $(mirror Debian-Security) trixie-security main""#,
-    );
+            "deb $(mirror Debian-Security) trixie-security main""#;
+    project.shell(&[MIRROR_FUNCTION, install].concat());
     let (ours, real) = (describe(&project.path("ours")), describe(&project.path("real")));
-    assert!(ours.len() > 5000 && ours.contains_key("/etc/systemd/system/multi-user.target.wants/chrony.service"));
+    assert!(
+        ours.len() > 5000
+            && ours.contains_key("/etc/systemd/system/multi-user.target.wants/chrony.service")
+    );
 
-    let (patterns, mut used) = (explained(), BTreeSet::new());
+    let patterns = explained();
     let paths: BTreeSet<_> = ours.keys().chain(real.keys()).collect();
-    let mut unexplained = String::new();
-    for path in paths.into_iter().filter(|path| ours.get(*path) != real.get(*path)) {
-        match patterns.iter().find(|pattern| matches(pattern, path)) {
-            Some(pattern) => drop(used.insert(pattern)),
-            None => unexplained += &format!("{path}: {:.40?} for {:.40?}\n", ours.get(path), real.get(path)),
-        }
-    }
-    assert!(unexplained.is_empty(), "{unexplained}");
-    println!("not needed this time: {:?}", patterns.iter().filter(|it| !used.contains(it)).collect::<Vec<_>>());
+    let differing = paths.into_iter().filter(|path| ours.get(*path) != real.get(*path));
+    let unexplained: String = differing
+        .filter(|path| !patterns.iter().any(|pattern| matches(pattern, path)))
+        .map(|path| format!("{path}: {:?} for {:?}\n", ours.get(path), real.get(path)))
+        .collect();
+    assert_eq!(unexplained, "");
 }

@@ -56,7 +56,14 @@ fn entry(kind: impl Strategy<Value = Kind>) -> impl Strategy<Value = Entry> {
 }
 
 fn tree() -> impl Strategy<Value = BTreeMap<String, Entry>> {
-    let len = prop_oneof![0..3usize, near(BLOCK), near(2 * BLOCK), 0..40_000usize, near(CHUNK), Just(CHUNK)];
+    let len = prop_oneof![
+        0..3usize,
+        near(BLOCK),
+        near(2 * BLOCK),
+        0..40_000usize,
+        near(CHUNK),
+        Just(CHUNK)
+    ];
     let leaf = entry(prop_oneof![
         6 => vec((any::<bool>(), len), 0..4).prop_map(Kind::File),
         1 => prop_oneof![1..200usize, 4000..4096usize].prop_map(Kind::Symlink),
@@ -75,7 +82,12 @@ fn tree() -> impl Strategy<Value = BTreeMap<String, Entry>> {
     btree_map(name(), node, 0..12)
 }
 
-fn append(tar: &mut tar::Builder<Vec<u8>>, path: &str, entry: &Entry, last_file: &mut Option<String>) {
+fn append(
+    tar: &mut tar::Builder<Vec<u8>>,
+    path: &str,
+    entry: &Entry,
+    last_file: &mut Option<String>,
+) {
     let mut header = tar::Header::new_gnu();
     header.set_mode(entry.mode);
     header.set_uid(entry.ids.0.into());
@@ -112,7 +124,9 @@ fn append(tar: &mut tar::Builder<Vec<u8>>, path: &str, entry: &Entry, last_file:
     }
     match &entry.kind {
         Kind::File(_) => *last_file = Some(path.to_owned()),
-        Kind::Folder(held) => held.iter().for_each(|(name, it)| append(tar, &format!("{path}/{name}"), it, last_file)),
+        Kind::Folder(held) => {
+            held.iter().for_each(|(name, it)| append(tar, &format!("{path}/{name}"), it, last_file))
+        }
         _ => {}
     }
 }
@@ -129,7 +143,8 @@ fn random_trees_read_back_as_they_were() {
     };
     let outcome = TestRunner::new(config).run(&tree(), |tree| {
         let mut tar = tar::Builder::new(Vec::new());
-        let top = Entry { kind: Kind::Folder(tree), mode: 0o755, ids: (0, 0), xattr_lens: Vec::new() };
+        let top =
+            Entry { kind: Kind::Folder(tree), mode: 0o755, ids: (0, 0), xattr_lens: Vec::new() };
         append(&mut tar, "tree", &top, &mut None);
         project.write("tree.tar", tar.into_inner().unwrap());
         project.run("build --format raw,rootfs");
@@ -142,7 +157,11 @@ fn random_trees_read_back_as_they_were() {
 
         extract_partition(&project, 2, "slot");
         fsck_erofs(&project.path("slot"));
-        let mount = Mount::new(&["-t", "erofs", "-o", "ro,loop"], &project.path("slot"), project.path("mounted"));
+        let mount = Mount::new(
+            &["-t", "erofs", "-o", "ro,loop"],
+            &project.path("slot"),
+            project.path("mounted"),
+        );
         assert_same_lines(&describe(&mount.0.join("tree")), &given);
         Ok(())
     });

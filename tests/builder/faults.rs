@@ -12,13 +12,15 @@ use crate::{Mount, noise, sha256};
 fn a_full_disk_loses_nothing() {
     for full in ["out", "store"] {
         let project = Project::new("[[file]]\npath = '/a'\nsource = 'a'");
-        let _small = Mount::new(&["-t", "tmpfs", "-o", "size=2m"], "none".as_ref(), project.path(full));
+        let _small =
+            Mount::new(&["-t", "tmpfs", "-o", "size=2m"], "none".as_ref(), project.path(full));
         project.write("a", "small");
         project.build();
         let earlier = project.sums("out");
 
         project.write("a", noise(4, 4 << 20));
-        project.refuse("build", &["No space left on device", &format!("/{full}/"), "free some space"]);
+        project
+            .refuse("build", &["No space left on device", &format!("/{full}/"), "free some space"]);
         assert_eq!(project.sums("out"), earlier);
         assert_eq!(project.shell("find out store/v1/scratch -name '.*'"), "");
         project.run("store check");
@@ -50,7 +52,9 @@ fn a_build_can_be_killed_at_any_point() {
         build.kill().unwrap();
         build.wait().unwrap();
 
-        project.shell("cd out; for it in *; do cmp -s $it ../earlier/$it || cmp $it ../clean/$it; done");
+        project.shell(
+            "cd out; for it in *; do cmp -s $it ../earlier/$it || cmp $it ../clean/$it; done",
+        );
         project.run("store check");
         project.run("build --format rootfs,oci");
         assert_eq!(project.sums("out"), clean);

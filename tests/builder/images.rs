@@ -44,7 +44,8 @@ fn images_are_assembled_or_taken_from_archives() {
 
     project.set_recipe("arch = 'arm64'\n[[image]]\nname = 'app'\narchive = 'docker.tar.gz'");
     project.refuse("build", &["the image is for \"amd64\", and the recipe for arm64"]);
-    project.shell("mkdir x; tar -C x -xf oci.tar; echo | tee -a x/blobs/*/*; tar -C x -cf oci.tar .");
+    project
+        .shell("mkdir x; tar -C x -xf oci.tar; echo | tee -a x/blobs/*/*; tar -C x -cf oci.tar .");
     project.set_recipe("[[image]]\nname = 'app'\narchive = 'oci.tar'");
     project.refuse("build", &["is damaged", "recipe.toml:3:"]);
 }

@@ -56,7 +56,8 @@ pub fn assert_same_lines(found: &str, wanted: &str) {
     assert_eq!((first, found.len()), (None, wanted.len()));
 }
 
-pub const UNTAR: &str = "tar --extract --numeric-owner --xattrs --xattrs-include='*' --delay-directory-restore";
+pub const UNTAR: &str =
+    "tar --extract --numeric-owner --xattrs --xattrs-include='*' --delay-directory-restore";
 
 #[test]
 fn outside_tools_accept_the_lab_image() {
@@ -95,8 +96,14 @@ fn judge_root(project: &Project) {
     project.shell(verify);
     fsck_erofs(&project.path("slot"));
 
-    let mount = Mount::new(&["-t", "erofs", "-o", "ro,loop"], &project.path("slot"), project.path("mounted"));
-    project.shell(&format!("mkdir untarred; {UNTAR} -C untarred -f out/t.rootfs.tar --exclude 'boot/vmlinuz-*'"));
+    let mount = Mount::new(
+        &["-t", "erofs", "-o", "ro,loop"],
+        &project.path("slot"),
+        project.path("mounted"),
+    );
+    project.shell(&format!(
+        "mkdir untarred; {UNTAR} -C untarred -f out/t.rootfs.tar --exclude 'boot/vmlinuz-*'"
+    ));
     let mounted = describe(&mount.0);
     assert_same_lines(&mounted, &describe(&project.path("untarred")));
     assert_has(&mounted, "./opt/ping6 f 644 5:6 2 ");
@@ -104,13 +111,18 @@ fn judge_root(project: &Project) {
     for line in project.read("out/t.files.jsonl").lines().filter(|line| !line.contains("vmlinuz")) {
         let line: Value = serde_json::from_str(line).unwrap();
         if let (Some(path), Some(sha256)) = (line["path"].as_str(), line["sha256"].as_str()) {
-            assert!(path.contains('\\') || mounted.contains(&format!("{sha256}  .{path}\n")), "{path}");
+            assert!(
+                path.contains('\\') || mounted.contains(&format!("{sha256}  .{path}\n")),
+                "{path}"
+            );
         }
     }
     drop(mount);
 
     judge_indexes(project);
-    project.shell(&format!("printf x | dd of=slot bs=1 seek=100000000 conv=notrunc; ! {{ {verify}; }}"));
+    project.shell(&format!(
+        "printf x | dd of=slot bs=1 seek=100000000 conv=notrunc; ! {{ {verify}; }}"
+    ));
 }
 
 /// The image's own depmod and ldconfig make the indexes again, and nothing may come of it.
@@ -146,8 +158,10 @@ fn judge_sbom(project: &Project) {
     let without_qualifiers = |purl: &str| purl.split('?').next().unwrap().to_owned();
     let found: BTreeSet<_> = found.lines().map(without_qualifiers).collect();
     let sbom = project.read("out/t.spdx.json");
-    let listed = sbom.split('"').filter(|text| text.starts_with("pkg:deb/")).map(without_qualifiers);
-    let is_in_root = |purl: &String| !purl.contains("/catatonit@") && !purl.contains("/busybox-static@");
+    let listed =
+        sbom.split('"').filter(|text| text.starts_with("pkg:deb/")).map(without_qualifiers);
+    let is_in_root =
+        |purl: &String| !purl.contains("/catatonit@") && !purl.contains("/busybox-static@");
     assert_eq!(found, listed.filter(is_in_root).collect());
     assert!(found.len() > 100);
     assert_has(&sbom, "pkg:conda/kubernetes-server@1.34.3");

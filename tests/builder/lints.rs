@@ -15,7 +15,11 @@ fn each_lint_names_the_file_and_can_be_waived() {
         (script("#!/bin/sh\\r\\n"), "/usr/bin/a", "save it with Unix line ends"),
         (unit("ExecStart=/usr/bin/a"), "/etc/systemd/system/a.service", "runs /usr/bin/a"),
         (unit("User=app"), "/etc/systemd/system/a.service", "runs as app"),
-        ("[[file]]\npath = '/etc/machine-id'\ntext = 'abc'".into(), "/etc/machine-id", "same identity"),
+        (
+            "[[file]]\npath = '/etc/machine-id'\ntext = 'abc'".into(),
+            "/etc/machine-id",
+            "same identity",
+        ),
     ] {
         let project = Project::new(&entry);
         let waiver = format!("allow = [\"{path}\"]");
@@ -27,6 +31,8 @@ fn each_lint_names_the_file_and_can_be_waived() {
 
 #[test]
 fn an_image_must_have_its_entrypoint() {
-    Project::new("[[image]]\nname = 'app'\nentrypoint = ['/app']\nfiles = [{ path = '/app', text = '' }]")
-        .refuse("build", &["starts /app, which is not executable"]);
+    Project::new(
+        "[[image]]\nname = 'app'\nentrypoint = ['/app']\nfiles = [{ path = '/app', text = '' }]",
+    )
+    .refuse("build", &["starts /app, which is not executable"]);
 }

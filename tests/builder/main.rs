@@ -26,7 +26,8 @@ fn sha256(bytes: impl AsRef<[u8]>) -> String {
 
 /// Bytes that do not compress, the same for the same seed.
 fn noise(seed: u64, len: usize) -> Vec<u8> {
-    let blocks = (0u64..).flat_map(|index| Sha256::digest([seed, index].map(u64::to_le_bytes).concat()));
+    let blocks =
+        (0u64..).flat_map(|index| Sha256::digest([seed, index].map(u64::to_le_bytes).concat()));
     blocks.take(len).collect()
 }
 

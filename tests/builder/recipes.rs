@@ -31,7 +31,8 @@ fn later_recipes_replace_drop_and_set_variables() {
 
 #[test]
 fn remove_spares_exceptions_and_what_later_recipes_add() {
-    let project = Project::new("extends = ['parent.toml']\nfile = [{ path = '/doc/own', text = '' }]");
+    let project =
+        Project::new("extends = ['parent.toml']\nfile = [{ path = '/doc/own', text = '' }]");
     project.write(
         "parent.toml",
         "remove = ['/doc/**', '!/doc/*/licence']\nfile = [{ path = '/doc', source = 'doc' }]",
@@ -103,7 +104,10 @@ fn a_recipe_saved_on_windows_means_the_same() {
     let project = Project::new("[[file]]\npath = '/a'\ntext = '''\none\ntwo\n'''");
     let meaning = project.run("check recipe.toml --json");
     assert_has(&meaning, r#""text": "one\ntwo\n""#);
-    project.write("saved.toml", format!("\u{feff}{}", project.read("recipe.toml").replace('\n', "\r\n")));
+    project.write(
+        "saved.toml",
+        format!("\u{feff}{}", project.read("recipe.toml").replace('\n', "\r\n")),
+    );
     assert_eq!(project.run("check saved.toml --json"), meaning);
 }
 
@@ -119,7 +123,8 @@ fn init_writes_valid_files_and_overwrites_none() {
 
 #[test]
 fn inspect_and_diff_tell_what_came_from_where() {
-    let project = Project::new("file = [{ path = '/a', text = 'one' }, { path = '/b', text = '' }]");
+    let project =
+        Project::new("file = [{ path = '/a', text = 'one' }, { path = '/b', text = '' }]");
     project.run("build -o before");
     assert_has(&project.run("inspect recipe.toml /a"), "from file /a at recipe.toml:3");
     assert_has(&project.run("inspect recipe.toml"), "3 B       1  file /a");

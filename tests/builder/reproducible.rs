@@ -22,7 +22,9 @@ pub fn as_stranger(project: &Project, arguments: &str) -> Command {
 }
 
 fn lab() -> Project {
-    let project = Project::with_shared_store("extends = ['kimg:lab']\nfile = [{ path = '/srv', source = 'files' }]");
+    let project = Project::with_shared_store(
+        "extends = ['kimg:lab']\nfile = [{ path = '/srv', source = 'files' }]",
+    );
     project.write("files/one", "1");
     project.write("files/folder/two", "2");
     project.run("lock");

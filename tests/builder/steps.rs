@@ -31,7 +31,10 @@ fn a_step_changes_the_tree_the_same_way_for_anyone() {
     assert_eq!((&image["/srv/owned"]["uid"], &image["/srv/owned"]["gid"]), (&7.into(), &8.into()));
     assert_eq!(image["/srv/link"]["hard_link"], "/srv/closed/facts");
     assert_eq!(image["/srv/closed"]["mode"], "0000");
-    assert_eq!(image["/srv/ping"]["xattrs"]["security.capability"], "0100000200200000000000000000000000000000");
+    assert_eq!(
+        image["/srv/ping"]["xattrs"]["security.capability"],
+        "0100000200200000000000000000000000000000"
+    );
     assert_eq!(project.image_file("/srv/owned"), "oldnew");
     assert_eq!(project.image_file("/srv/closed/facts"), "315532800 0 kimg");
     assert_has(&project.image_file("/srv/seen"), "/sys: No such file");

@@ -9,6 +9,12 @@ use std::process::Command;
 
 pub use command::{assert_has, attempt, shell, succeed};
 
+/// For scripts: `mirror Debian` and `mirror Debian-Security` print the machine's own.
+pub const MIRROR_FUNCTION: &str = "mirror() {
+    apt-get indextargets --format '$(LABEL) $(REPO_URI)' |
+        awk -v label=$1 '$1 == label { url = $2 } END { print url }'
+}";
+
 /// The `kimg` of this commit, with the store that tests share and none of the user's settings.
 pub fn kimg() -> Command {
     let mut kimg = Command::new(kimg_path());

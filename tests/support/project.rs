@@ -109,7 +109,9 @@ impl Project {
     /// The hashes of the outputs in `folder`, which `sha256sum` has confirmed.
     #[track_caller]
     pub fn sums(&self, folder: &str) -> String {
-        self.shell(&format!("cd {folder} && sha256sum --quiet --check SHA256SUMS && cat SHA256SUMS"))
+        self.shell(&format!(
+            "cd {folder} && sha256sum --quiet --check SHA256SUMS && cat SHA256SUMS"
+        ))
     }
 
     /// The hashes of a build from an empty store.

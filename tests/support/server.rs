@@ -88,6 +88,10 @@ fn serve(
     };
     let Reply { status, headers, body, cut_at } = answer(&request);
     let len = body.len();
-    write!(stream, "HTTP/1.1 {status} -\r\nContent-Length: {len}\r\nConnection: close\r\n{headers}\r\n").ok()?;
+    write!(
+        stream,
+        "HTTP/1.1 {status} -\r\nContent-Length: {len}\r\nConnection: close\r\n{headers}\r\n"
+    )
+    .ok()?;
     stream.write_all(&body[..cut_at.unwrap_or(len).min(len)]).ok()
 }

@@ -19,8 +19,8 @@ use clap::{Parser, Subcommand};
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use serde::Serialize;
 
-use crate::{cluster, problem};
 use crate::tree::step::sandbox;
+use crate::{cluster, problem};
 
 /// Builds reproducible Kubernetes node images
 #[derive(Parser)]

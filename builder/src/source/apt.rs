@@ -2,6 +2,7 @@
 //! that could change which packages are chosen or trusted.
 
 use std::collections::BTreeSet;
+use std::os::fd::AsRawFd;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
@@ -18,7 +19,9 @@ use crate::recipe::{Arch, PackageSpec};
 use crate::store::{Claim, Shelf, Store};
 
 pub struct Apt {
+    /// Its folder as `/proc` names it, since apt cannot read a path with a space or a quote.
     folder: PathBuf,
+    _handle: fs_err::File,
     _claim: Claim,
 }
 
@@ -32,7 +35,11 @@ pub struct Request<'a> {
 impl Apt {
     pub fn open(store: &Store, arch: Arch, sources: &[AptSource]) -> Result<Self> {
         let key = Digest::of_value(&("apt", arch, sources));
-        let apt = Self { _claim: store.claim(&key)?, folder: store.path(Shelf::Clients, &key) };
+        let (_claim, folder) = (store.claim(&key)?, store.path(Shelf::Clients, &key));
+        fs_err::create_dir_all(&folder)?;
+        let _handle = fs_err::File::open(folder)?;
+        let folder = fs_err::canonicalize("/proc/self/fd")?.join(_handle.as_raw_fd().to_string());
+        let apt = Self { folder, _handle, _claim };
         for folder in ["lists/partial", "archives/partial", "none"] {
             fs_err::create_dir_all(apt.folder.join(folder))?;
         }

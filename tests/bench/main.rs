@@ -1,0 +1,46 @@
+//! Times kimg beside mkosi and the boot floor, in one run. `scripts/bench` starts it.
+//!
+//! Arguments choose among `build`, `memory` and `boot`.
+
+mod boot;
+mod build;
+mod mkosi;
+
+use std::time::Instant;
+
+use kimg_tests::project::Project;
+
+/// The lab image, with one local file to edit.
+const RECIPE: &str = "extends = ['kimg:lab']\nfile = [{ path = '/etc/edited', source = 'edited' }]";
+
+fn main() {
+    let chosen: Vec<_> = std::env::args().skip(1).collect();
+    let project = Project::new(RECIPE);
+    project.write("edited", "0");
+    project.run("fetch");
+    println!("| Work | kimg | Beside | Ratio | Target |\n|---|---|---|---|---|");
+    let parts: [(_, fn(&Project)); _] =
+        [("build", build::speed), ("memory", build::memory), ("boot", boot::speed)];
+    for (name, part) in parts {
+        if chosen.is_empty() || chosen.iter().any(|chosen| chosen == name) {
+            part(&project);
+        }
+    }
+}
+
+fn row(cells: [&str; 5]) {
+    println!("| {} |", cells.join(" | "));
+}
+
+fn seconds<T>(work: impl FnOnce() -> T) -> f64 {
+    // Or what came before would be written back on this work's time.
+    kimg_tests::shell("/".as_ref(), "sync");
+    let began = Instant::now();
+    work();
+    began.elapsed().as_secs_f64()
+}
+
+fn median(mut samples: Vec<f64>) -> f64 {
+    samples.sort_by(f64::total_cmp);
+    samples[samples.len() / 2]
+}
