@@ -40,7 +40,8 @@ pub fn index(tree: &mut Tree, arch: Arch) -> Result<()> {
             {
                 let soname = library.soname.as_deref().filter(|soname| !soname.contains('/'));
                 // A link like `libz.so` goes by its own name.
-                let is_link = tree.get(path).is_some_and(|node| node.link().is_some());
+                let is_link =
+                    path.ends_with(".so") && tree.get(path).is_some_and(|it| it.link().is_some());
                 let soname = soname.filter(|soname| !(is_link && soname.starts_with(path.name())));
                 newest.insert(soname.unwrap_or(path.name()).to_owned(), path.name().to_owned());
             }
