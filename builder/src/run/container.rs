@@ -118,7 +118,7 @@ impl Container {
             )?;
             binds.push((resolver, "/run/systemd/resolved.conf.d/run.conf"));
         }
-        let spec = spec(&std::path::absolute(root)?, &id, &binds)?;
+        let spec = spec(&fs_err::canonicalize(root)?, &id, &binds)?;
         fs_err::write(node.folder.join("config.json"), spec.to_string())?;
         let mut options = File::options();
         let terminal = options.write(true).custom_flags(OFlag::O_NOCTTY.bits()).open(terminal)?;
