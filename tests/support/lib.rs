@@ -1,6 +1,7 @@
 //! What the tests of the real binaries share.
 
 mod command;
+pub mod node;
 pub mod project;
 pub mod server;
 
