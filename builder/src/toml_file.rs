@@ -40,9 +40,21 @@ pub fn explain(document: &Arc<Document>, error: &toml::de::Error) -> Problem {
             let hint = likely.map(|word| format!("did you mean `{word}`?"));
             (cause, hint.unwrap_or_else(|| format!("use {expected}")))
         }
-        _ => (message.as_str(), "correct that line, then run the command again".to_owned()),
+        _ => (message.as_str(), syntax_hint(&document.text, place.span.start)),
     };
     Problem::new(cause).at(&place).hint(hint)
+}
+
+/// Word processors and web pages leave characters that look like TOML's own.
+fn syntax_hint(text: &str, at: usize) -> String {
+    let start = text[..at].rfind('\n').map_or(0, |end| end + 1);
+    let line = text[start..].split('\n').next().unwrap_or_default();
+    let is_lookalike = |c: &char| matches!(c, '\r' | '\u{a0}' | '\u{2000}'..='\u{206f}' | '\u{ff00}'..='\u{ff5e}');
+    match line.chars().find(is_lookalike) {
+        Some('\r') => "save the file with Unix or Windows line ends".to_owned(),
+        Some(odd) => format!("retype that line: `{odd}` is U+{:04X}, not ASCII", u32::from(odd)),
+        None => "correct that line, then run the command again".to_owned(),
+    }
 }
 
 fn quoted(text: &str) -> impl Iterator<Item = &str> {

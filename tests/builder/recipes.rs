@@ -73,6 +73,7 @@ fn mistakes_get_a_place_a_cause_and_a_next_step() {
         ("[debian]\npackages = ['--allow-unauthenticated']", 4, "is not a package"),
         ("[services]\nenable = ['absent']", 4, "no unit absent.service"),
         ("arch = 'amd46'", 3, "did you mean `amd64`?"),
+        ("arch = “amd64”", 3, "`“` is U+201C"),
         ("[[file]\n", 3, "expected `]`"),
     ] {
         Project::new(entries).refuse("build", &[&format!("recipe.toml:{line}:"), cause]);

@@ -178,7 +178,7 @@ impl Meaning {
     fn add_debian(&mut self, layer: WrittenDebian) -> Result<(), Problem> {
         let debian = &mut self.debian;
         if let Some(suite) = layer.suite {
-            debian.suite = suite.to_string();
+            debian.suite = suite.to_lowercase();
         }
         debian.components.extend(layer.components.iter().map(ToString::to_string));
         debian.security = layer.security.unwrap_or(debian.security);
