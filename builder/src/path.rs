@@ -7,6 +7,9 @@ use std::ops::Deref;
 use anyhow::{Result, ensure};
 use serde::{Deserialize, Serialize};
 
+/// The folders of the root that are links into `/usr` on Debian.
+pub const MERGED: [&str; 4] = ["bin", "lib", "lib64", "sbin"];
+
 const MAX_NAME: usize = 255;
 const MAX_PATH: usize = 4095;
 

@@ -49,7 +49,8 @@ pub fn explain(document: &Arc<Document>, error: &toml::de::Error) -> Problem {
 fn syntax_hint(text: &str, at: usize) -> String {
     let start = text[..at].rfind('\n').map_or(0, |end| end + 1);
     let line = text[start..].split('\n').next().unwrap_or_default();
-    let is_lookalike = |c: &char| matches!(c, '\r' | '\u{a0}' | '\u{2000}'..='\u{206f}' | '\u{ff00}'..='\u{ff5e}');
+    let is_lookalike =
+        |c: &char| matches!(c, '\r' | '\u{a0}' | '\u{2000}'..='\u{206f}' | '\u{ff00}'..='\u{ff5e}');
     match line.chars().find(is_lookalike) {
         Some('\r') => "save the file with Unix or Windows line ends".to_owned(),
         Some(odd) => format!("retype that line: `{odd}` is U+{:04X}, not ASCII", u32::from(odd)),

@@ -53,7 +53,7 @@ impl Mkosi {
             source() {{ printf 'Types: deb\nURIs: %s\nSuites: %s\nComponents: main\nSigned-By: %s\n\n' \
                 "$(mirror $1)" "$2" /usr/share/keyrings/debian-archive-keyring.gpg; }}
             {{ source Debian 'trixie trixie-updates'; source Debian-Security trixie-security; }} \
-                > sandbox/etc/apt/sources.list.d/trixie.sources
+                > sandbox/etc/apt/sources.list.d/mkosi.sources
             packages=$(awk -F'"' '/^image/ {{ exit }} /^name/ {{ print $2 }}' {lock:?} | paste -sd,)
             set -f; removed=$(echo {removed}); set +f
             printf '%s\n' '[Distribution]' Distribution=debian Release=trixie '[Output]' Format=disk \

@@ -78,10 +78,16 @@ fn entries_cannot_escape() {
 }
 
 #[test]
-fn stripping_cannot_make_an_entry_escape() {
+fn entries_cannot_escape_by_a_detour() {
     let project = Project::new("[[archive]]\nsource = 'a.tar'\ninto = '/opt'\nstrip = 1");
     project.write("a.tar", tar_of(&[(Symlink, "one/a", "/etc"), (Regular, "two/a/passwd", "")]));
     project.refuse("build", &["through the link"]);
+
+    project.write("parent.toml", "file = [{ path = '/opt/current', link = 'real' }]");
+    project
+        .set_recipe("extends = ['parent.toml']\narchive = [{ source = 'a.tar', into = '/opt' }]");
+    project.write("a.tar", tar_of(&[(Symlink, "real", "/etc"), (Regular, "current/passwd", "")]));
+    project.refuse("build", &["through the link /opt/real"]);
 }
 
 #[test]
@@ -89,11 +95,13 @@ fn a_broken_archive_or_an_empty_selection_is_refused() {
     let project = Project::new("");
     project.shell(
         "seq 100000 > tool; tar -cf a.tar tool; gzip -k a.tar; echo '<html>' > page
-        head -c 9000 a.tar > cut.tar; head -c -4 a.tar.gz > cut.tar.gz",
+        head -c 9000 a.tar > cut.tar; tar -cf two.tar page tool; head -c 1024 two.tar > one.tar
+        head -c -4 a.tar.gz > cut.tar.gz",
     );
     for (entry, cause) in [
         ("source = 'cut.tar'", "cut.tar"),
         ("source = 'cut.tar.gz'", "cut.tar.gz"),
+        ("source = 'one.tar'", "cut short"),
         ("source = 'page'", "neither a zip nor a tar"),
         ("source = 'a.tar'\nstrip = 1", "nothing is left"),
         ("source = 'a.tar'\ninclude = ['tol']", "did you mean `tool`?"),
@@ -101,4 +109,16 @@ fn a_broken_archive_or_an_empty_selection_is_refused() {
         project.set_recipe(&format!("[[archive]]\n{entry}"));
         project.refuse("build", &[cause, "recipe.toml:"]);
     }
+}
+
+#[test]
+fn strip_counts_a_leading_dot_and_a_partly_taken_folder_keeps_its_mode() {
+    let project =
+        Project::new("[[archive]]\nsource = 'a.tar'\nstrip = 1\ninclude = ['tool', 'own/kept']");
+    project.shell(
+        "mkdir -p a/own; chmod 700 a/own; touch a/tool a/own/{kept,other}; tar -C a -cf a.tar .",
+    );
+    let image = project.build();
+    assert_eq!(image.keys().collect::<Vec<_>>(), ["/", "/own", "/own/kept", "/tool"]);
+    assert_eq!(image["/own"]["mode"], "0700");
 }

@@ -69,7 +69,7 @@ fn a_damaged_store_entry_is_never_used() {
     let project = Project::new(&format!("[[file]]\npath = '/a'\nurl = '{}/a'", server.url));
     project.build();
     let good = project.sums("out");
-    let damage = |shelf: &str, change: &dyn Fn(&mut Vec<u8>)| {
+    let damage = |shelf: &str, change: fn(&mut Vec<u8>)| {
         for entry in fs::read_dir(project.path("store/v1").join(shelf)).unwrap() {
             let path = entry.unwrap().path();
             let mut bytes = fs::read(&path).unwrap();
@@ -77,11 +77,11 @@ fn a_damaged_store_entry_is_never_used() {
             fs::write(path, bytes).unwrap();
         }
     };
-    let changes: [&dyn Fn(&mut Vec<u8>); _] = [
-        &|bytes| bytes[20] ^= 1,
-        &|bytes| *bytes.iter_mut().nth_back(50).unwrap() ^= 1,
-        &|bytes| bytes.truncate(bytes.len() / 2),
-        &Vec::clear,
+    let changes: [fn(&mut Vec<u8>); _] = [
+        |bytes| bytes[20] ^= 1,
+        |bytes| *bytes.iter_mut().nth_back(50).unwrap() ^= 1,
+        |bytes| bytes.truncate(bytes.len() / 2),
+        Vec::clear,
     ];
     for change in changes {
         for shelves in [&["packs"][..], &["packs", "downloads", "notes"]] {
@@ -110,6 +110,10 @@ fn gc_keeps_what_a_lock_pins_and_takes_the_rest() {
     project.run("store gc");
     assert_eq!(counts(), "1 1");
     project.run("build --offline -o other");
+    project.shell("truncate --size 0 store/v1/users/*");
+    project.refuse("store gc", &["is damaged"]);
+    project.refuse("store check", &["/users/"]);
+    project.run("lock");
     project.shell("rm recipe.lock");
     project.run("store gc");
     assert_eq!(counts(), "0 0");
@@ -123,9 +127,13 @@ fn a_folder_with_the_clusters_secrets_is_refused() {
     project.refuse("build", &["cluster.secrets holds a cluster's secrets", "recipe.toml:3:"]);
 
     let user_data = project.run("cluster user-data files/cluster.toml --role control-plane");
+    let kubeconfig = project.run("cluster kubeconfig files/cluster.toml");
     project.shell("rm files/cluster.secrets");
     project.write("files/deep/seed", user_data);
     project.refuse("build", &["deep/seed holds a cluster's secrets"]);
+    project.shell("rm files/deep/seed");
+    project.write("files/admin", kubeconfig);
+    project.refuse("build", &["admin holds a cluster's secrets"]);
     assert_eq!(project.shell("grep -rl 'PRIVATE KEY' store out || true"), "");
 }
 
@@ -133,4 +141,14 @@ fn a_folder_with_the_clusters_secrets_is_refused() {
 fn a_folder_that_the_build_writes_to_is_refused() {
     Project::new("[[file]]\npath = '/srv'\nsource = '.'")
         .refuse("build", &["where this build writes"]);
+}
+
+#[test]
+fn an_output_that_a_later_build_left_behind_fails_verify() {
+    let project = Project::new("");
+    project.run("build --format oci");
+    project.set_recipe("file = [{ path = '/a', text = '' }]");
+    project.build();
+    assert_has(&project.sums("out"), "t.oci.tar");
+    project.refuse("verify", &["t.oci.tar: differs", "t.rootfs.tar: identical"]);
 }

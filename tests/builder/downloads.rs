@@ -131,3 +131,20 @@ fn locked_and_offline_builds_say_what_they_lack() {
     project.write("recipe.lock", "version = 2\n[novelty]");
     project.refuse("build", &["of version 2; this kimg reads 1"]);
 }
+
+#[test]
+fn a_new_version_under_the_old_hash_is_noticed() {
+    let server = Server::new(|request| Reply::whole(&*request.path));
+    let recipe = |version| {
+        format!(
+            "[[file]]\npath = '/a'\nurl = '{}/{version}?token=t'\nsha256 = '{}'",
+            server.url,
+            sha256("/1?token=t")
+        )
+    };
+    let project = Project::new(&recipe(1));
+    project.build();
+    assert_eq!(project.shell("grep -rl token= out --exclude '*.tar' || true"), "");
+    project.set_recipe(&recipe(2));
+    project.refuse("build", &["wrong hash"]);
+}

@@ -72,6 +72,14 @@ fn mistakes_get_a_place_a_cause_and_a_next_step() {
         ("extends = ['kimg:lab']\ndrop = ['openssh-sever']", 4, "did you mean `openssh-server`?"),
         ("[debian]\npackages = ['--allow-unauthenticated']", 4, "is not a package"),
         ("[services]\nenable = ['absent']", 4, "no unit absent.service"),
+        ("extends = ['kimg:lab']\nvars.kubernets = '1.33.4'", 4, "did you mean `kubernetes`?"),
+        ("vars.a = '${a}'\narch = '${a}'", 4, "refers to itself"),
+        ("[services]\ndisable = ['absent']", 4, "no unit absent.service"),
+        (
+            "[[file]]\npath = '/a/b'\ntext = ''\n[[file]]\npath = '/a/'\ntext = ''",
+            6,
+            "the folder /a",
+        ),
         ("arch = 'amd46'", 3, "did you mean `amd64`?"),
         ("arch = “amd64”", 3, "`“` is U+201C"),
         ("[[file]\n", 3, "expected `]`"),
@@ -139,4 +147,14 @@ fn inspect_and_diff_tell_what_came_from_where() {
 #[test]
 fn only_an_image_with_a_kernel_becomes_a_disk() {
     Project::new("").refuse("build --format raw", &["it has no kernel", "extend `kimg:base`"]);
+}
+
+#[test]
+fn folders_of_several_recipes_join() {
+    let project =
+        Project::new("extends = ['parent.toml']\nfile = [{ path = '/etc', source = 'b' }]");
+    project.write("parent.toml", "remove = ['/lib/gone']\nfile = [{ path = '/etc', source = 'a' }, { path = '/usr/lib', source = 'a' }]");
+    project.shell("mkdir a b; touch a/gone b/own");
+    let paths: Vec<_> = project.build().into_keys().collect();
+    assert_eq!(paths, ["/", "/etc", "/etc/gone", "/etc/own", "/usr", "/usr/lib"]);
 }

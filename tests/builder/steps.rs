@@ -20,7 +20,7 @@ fn with_step(run: &str) -> String {
 #[test]
 fn a_step_changes_the_tree_the_same_way_for_anyone() {
     let project = Project::new(&with_step(
-        "rm -r /srv/gone; echo new >> /srv/owned; touch /tmp/scratch
+        "rm -r /srv/gone; echo new >> /srv/owned; mv /srv/owned /srv/moved; touch /tmp/scratch
         mkdir /srv/closed; echo $SOURCE_DATE_EPOCH $(id -u) $(hostname) > /srv/closed/facts
         ln /srv/closed/facts /srv/link; chmod 0 /srv/closed/facts /srv/closed
         cp /bin/busybox /srv/ping; setcap cap_net_raw+ep /srv/ping
@@ -28,14 +28,14 @@ fn a_step_changes_the_tree_the_same_way_for_anyone() {
     ));
     let image = project.build();
     assert!(!image.contains_key("/srv/gone") && !image.contains_key("/tmp/scratch"));
-    assert_eq!((&image["/srv/owned"]["uid"], &image["/srv/owned"]["gid"]), (&7.into(), &8.into()));
+    assert_eq!((&image["/srv/moved"]["uid"], &image["/srv/moved"]["gid"]), (&7.into(), &8.into()));
     assert_eq!(image["/srv/link"]["hard_link"], "/srv/closed/facts");
     assert_eq!(image["/srv/closed"]["mode"], "0000");
     assert_eq!(
         image["/srv/ping"]["xattrs"]["security.capability"],
         "0100000200200000000000000000000000000000"
     );
-    assert_eq!(project.image_file("/srv/owned"), "oldnew");
+    assert_eq!(project.image_file("/srv/moved"), "oldnew");
     assert_eq!(project.image_file("/srv/closed/facts"), "315532800 0 kimg");
     assert_has(&project.image_file("/srv/seen"), "/sys: No such file");
     assert!(project.image_file("/srv/seen").ends_with("all\ndefault\nlo"));

@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Result, bail};
 pub use bootable::Bootable;
-pub use outputs::{LISTING, Output, SUMS};
+pub use outputs::{LISTING, Output, SUMS, read_sums};
 
 use crate::content::Damaged;
 use crate::digest::Digest;

@@ -1,6 +1,6 @@
 //! Writes a build's outputs, all or none, and knows when they need not be written again.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::io::Write;
 use std::path::{Path, PathBuf};
 
@@ -102,12 +102,25 @@ impl Project {
                 Product::Listing => format::write_listing(root, file),
             })
         })?;
+        // The folder may also hold other formats, and other recipes' outputs.
+        let mut sums = read_sums(&folder.path).unwrap_or_default();
+        sums.retain(|name, _| folder.stamp(name).is_ok());
+        sums.extend(outputs.iter().map(|output| (output.name.clone(), output.sha256)));
         let sums: String =
-            outputs.iter().map(|it| format!("{}  {}\n", it.sha256, it.name)).collect();
+            sums.iter().map(|(name, sha256)| format!("{sha256}  {name}\n")).collect();
         outputs
             .push(folder.stage(SUMS.to_owned(), |mut file| Ok(file.write_all(sums.as_bytes())?))?);
         folder.commit(outputs)
     }
+}
+
+/// The hash of each output in `folder`, by name.
+pub fn read_sums(folder: &Path) -> Result<BTreeMap<String, Digest>> {
+    let line = |line: &str| {
+        let (sha256, name) = line.split_once("  ").context("SHA256SUMS is malformed")?;
+        Ok((name.to_owned(), sha256.parse()?))
+    };
+    fs_err::read_to_string(folder.join(SUMS))?.lines().map(line).collect()
 }
 
 /// The output folder, which one build at a time writes to.

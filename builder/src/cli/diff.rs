@@ -6,8 +6,8 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, bail};
 
 use super::Report;
-use crate::build::{LISTING, SUMS};
-use crate::digest::Digest;
+use crate::build::{LISTING, read_sums};
+
 use crate::lock::{self, Lock};
 use crate::problem::Problem;
 use crate::tree::listing::Line;
@@ -38,10 +38,9 @@ pub fn run(Args { before, after, report }: Args) -> Result<()> {
 fn describe_build(folder: &Path) -> Result<BTreeMap<String, String>> {
     let read = || {
         let mut described = BTreeMap::new();
-        for line in fs_err::read_to_string(folder.join(SUMS))?.lines() {
-            let (sha256, name) = line.split_once("  ").context("SHA256SUMS is malformed")?;
+        for (name, sha256) in read_sums(folder)? {
             if !name.ends_with(LISTING) {
-                described.insert(name.to_owned(), sha256.parse::<Digest>()?.short());
+                described.insert(name, sha256.short());
                 continue;
             }
             for line in fs_err::read_to_string(folder.join(name))?.lines() {

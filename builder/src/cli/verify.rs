@@ -8,7 +8,7 @@ use clap::ValueEnum;
 use serde::Serialize;
 
 use super::Report;
-use crate::build::{Output, Policy, Project, SUMS};
+use crate::build::{Output, Policy, Project, SUMS, read_sums};
 use crate::digest::Digest;
 use crate::problem::Problem;
 use crate::recipe::Format;
@@ -31,14 +31,15 @@ struct Comparison {
     name: String,
     rebuilt: Digest,
     found: Option<Digest>,
+    listed: Option<Digest>,
 }
 
 impl Comparison {
-    fn verdict(&self) -> &'static str {
+    fn flaw(&self) -> Option<&'static str> {
         match self.found {
-            Some(found) if found == self.rebuilt => "identical",
-            Some(_) => "differs",
-            None => "missing",
+            None => Some("missing"),
+            Some(found) if found != self.rebuilt => Some("differs"),
+            found => (found != self.listed).then_some("has another hash in SHA256SUMS"),
         }
     }
 }
@@ -46,9 +47,9 @@ impl Comparison {
 pub fn run(args: Args) -> Result<()> {
     let mut project =
         Project::open(&args.recipe, Policy { locking: Locking::Frozen, offline: false })?;
-    let sums = fs_err::read_to_string(args.output.join(SUMS)).unwrap_or_default();
+    let sums = read_sums(&args.output).unwrap_or_default();
     let is_listed =
-        |format: &Format| sums.contains(&format!("  {}{}\n", project.recipe.name, format.suffix()));
+        |format: &Format| sums.contains_key(&format!("{}{}", project.recipe.name, format.suffix()));
     let formats: BTreeSet<_> = Format::value_variants().iter().copied().filter(is_listed).collect();
     if formats.is_empty() {
         let cause = format!(
@@ -61,18 +62,19 @@ pub fn run(args: Args) -> Result<()> {
 
     project.store = project.store.without_packs()?;
     let scratch = project.store.scratch_folder()?;
-    let compare = |Output { name, sha256 }| Comparison {
-        found: Digest::of_file(&args.output.join(&name)).ok(),
-        rebuilt: sha256,
-        name,
+    let mut rebuilt = project.build(&formats, scratch.path())?;
+    rebuilt.retain(|output| output.name != SUMS);
+    let compare = |Output { name, sha256 }| {
+        let (found, listed) =
+            (Digest::of_file(&args.output.join(&name)).ok(), sums.get(&name).copied());
+        Comparison { name, rebuilt: sha256, found, listed }
     };
-    let comparisons: Vec<_> =
-        project.build(&formats, scratch.path())?.into_iter().map(compare).collect();
+    let comparisons: Vec<_> = rebuilt.into_iter().map(compare).collect();
     args.report.print(
         &comparisons,
-        comparisons.iter().map(|it| format!("{}: {}", it.name, it.verdict())),
+        comparisons.iter().map(|it| format!("{}: {}", it.name, it.flaw().unwrap_or("identical"))),
     )?;
-    if comparisons.iter().any(|it| it.found != Some(it.rebuilt)) {
+    if comparisons.iter().any(|it| it.flaw().is_some()) {
         let hint = "build into another folder, and `kimg diff` the two";
         bail!(
             Problem::new(format!("{} is not what the recipe builds", args.output.display()))

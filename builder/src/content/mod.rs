@@ -3,6 +3,7 @@
 //! A file is cut into chunks of one size, each a zstd frame of its own. The bytes depend on the
 //! file alone, so every format can copy them, to any position, without compressing again.
 
+mod compression;
 mod encode;
 mod pack;
 mod probe;
@@ -17,6 +18,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use anyhow::Result;
+pub use compression::decompressed;
 pub use encode::compress;
 pub use pack::{Entry, EntryKind, Pack, PackWriter, is_kept_xattr};
 pub use probe::{Linkage, Role, module_fields, module_object};

@@ -21,6 +21,8 @@ const MAX_ENTRIES: usize = 2_000_000;
 #[derive(Serialize, Deserialize)]
 pub struct Entry {
     pub path: ImagePath,
+    /// Whether the archive spelled it with a leading `./`, which `strip` counts as tar does.
+    pub has_dot: bool,
     pub kind: EntryKind,
     pub mode: u16,
     pub uid: u32,
@@ -43,7 +45,12 @@ pub enum EntryKind {
 impl Entry {
     /// Owned by root.
     pub fn new(path: ImagePath, kind: EntryKind, mode: u16) -> Self {
-        Self { path, kind, mode, uid: 0, gid: 0, xattrs: BTreeMap::new() }
+        Self { path, has_dot: false, kind, mode, uid: 0, gid: 0, xattrs: BTreeMap::new() }
+    }
+
+    /// Its path without the first `count` names, if anything is left.
+    pub fn strip(&self, count: usize) -> Option<&str> {
+        self.path.strip(count.saturating_sub(self.has_dot.into()))
     }
 }
 
@@ -103,11 +110,11 @@ pub struct PackWriter<'a> {
     backing: Arc<Backing>,
     len: u64,
     entries: Vec<Entry>,
-    is_wanted: &'a dyn Fn(&ImagePath) -> bool,
+    is_wanted: &'a dyn Fn(&Entry) -> bool,
 }
 
 impl<'a> PackWriter<'a> {
-    pub fn new(file: NamedTempFile, is_wanted: &'a dyn Fn(&ImagePath) -> bool) -> Result<Self> {
+    pub fn new(file: NamedTempFile, is_wanted: &'a dyn Fn(&Entry) -> bool) -> Result<Self> {
         let backing = Arc::new(Backing::Pack(file.as_file().try_clone()?, file.path().to_owned()));
         let file = BufWriter::with_capacity(super::CHUNK, file);
         Ok(Self { file, backing, len: 0, entries: Vec::new(), is_wanted })
@@ -118,8 +125,8 @@ impl<'a> PackWriter<'a> {
         if self.entries.len() == MAX_ENTRIES {
             bail!(Problem::new(format!("it has over {MAX_ENTRIES} entries")).hint("split it"));
         }
-        if let EntryKind::File(slot) = &mut entry.kind
-            && (self.is_wanted)(&entry.path)
+        if (self.is_wanted)(&entry)
+            && let EntryKind::File(slot) = &mut entry.kind
         {
             let stored = encode::encode(contents, &mut self.file, self.len)?;
             self.len += stored.chunks.iter().map(|it| u64::from(it.stored_len)).sum::<u64>();

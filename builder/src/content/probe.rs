@@ -1,15 +1,15 @@
 //! Learns what indexes and lints need to know of a file, once, as it enters the store.
 
-use std::io::{self, Read};
+use std::io::{BufReader, Read};
 use std::sync::Arc;
 
-use anyhow::{Context, Result};
+use anyhow::{Result, ensure};
 use object::elf::{self, FileHeader64};
 use object::read::elf::{Dyn, FileHeader, ProgramHeader, SectionHeader};
 use object::{LittleEndian as LE, ReadCache, ReadRef};
 use serde::{Deserialize, Serialize};
 
-use super::{Backing, Reader, Stored};
+use super::{Backing, Reader, Stored, decompressed};
 use crate::problem::Problem;
 
 const MAX_MODULE: u64 = 512 << 20;
@@ -48,8 +48,10 @@ pub(super) fn probed(mut stored: Stored, backing: &Backing, name: &str) -> Resul
     let Some(first) = stored.chunks.first() else { return Ok(Arc::new(stored)) };
     let head = backing.read_plain(first)?;
     let reader = Reader::new(&stored, backing);
-    stored.role = if name.contains("/modules/") && module_suffix(name).is_some() {
-        module_role(name, reader).with_context(|| format!("{name} is not a kernel module"))?
+    // A lone file's name is not known here.
+    let may_be_module = name.contains(".ko") || name == "/";
+    stored.role = if may_be_module && let Some(role) = module_role(Reader::new(&stored, backing)) {
+        role
     } else if head.starts_with(&elf::ELFMAG) {
         linkage(&ReadCache::new(reader)).map_or(Role::Plain, |it| Role::Elf(Box::new(it)))
     } else if stored.chunks.len() == 1 && crate::secrets::are_in(&head) {
@@ -98,30 +100,22 @@ fn linkage<'a>(file: impl ReadRef<'a>) -> Option<Linkage> {
     Some(linkage)
 }
 
-fn module_suffix(name: &str) -> Option<&'static str> {
-    [".ko", ".ko.xz", ".ko.zst", ".ko.gz"].into_iter().find(|suffix| name.ends_with(suffix))
-}
-
-/// The kernel module `name` as a plain ELF file.
-pub fn module_object(name: &str, file: impl Read) -> io::Result<Vec<u8>> {
-    let plain: Box<dyn Read> = match module_suffix(name) {
-        Some(".ko.xz") => Box::new(liblzma::read::XzDecoder::new(file)),
-        Some(".ko.zst") => Box::new(zstd::Decoder::new(file)?),
-        Some(".ko.gz") => Box::new(flate2::read::GzDecoder::new(file)),
-        _ => Box::new(file),
-    };
-    let mut object = Vec::new();
+/// A kernel module as a plain ELF file.
+pub fn module_object(file: impl Read) -> Result<Vec<u8>> {
+    let mut plain = decompressed(BufReader::new(file))?;
+    let mut object = vec![0; 18];
+    plain.read_exact(&mut object)?;
+    ensure!(object.starts_with(&elf::ELFMAG) && object.ends_with(&[1, 0]), "it is no object file");
     plain.take(MAX_MODULE).read_to_end(&mut object)?;
     Ok(object)
 }
 
-fn module_role(name: &str, file: impl Read) -> Result<Role> {
-    let object = &module_object(name, file)?[..];
-    let sections = FileHeader64::<LE>::parse(object)?.sections(LE, object)?;
-    let (_, info) = sections.section_by_name(LE, b".modinfo").context("it has no .modinfo")?;
+fn module_role(file: impl Read) -> Option<Role> {
+    let object = &module_object(file).ok()?[..];
+    let sections = FileHeader64::<LE>::parse(object).ok()?.sections(LE, object).ok()?;
+    let info = sections.section_by_name(LE, b".modinfo")?.1.data(LE, object).ok()?;
     let needed = ["alias", "depends", "softdep", "weakdep"];
-    let fields = module_fields(info.data(LE, object)?).filter(|(key, _)| needed.contains(&&**key));
-    Ok(Role::Module(fields.collect()))
+    Some(Role::Module(module_fields(info).filter(|(key, _)| needed.contains(&&**key)).collect()))
 }
 
 pub fn module_fields(modinfo: &[u8]) -> impl Iterator<Item = (String, String)> {

@@ -54,7 +54,7 @@ impl Boot {
         for (index, module) in modules.load_order(&recipe.kernel.initrd_modules)?.iter().enumerate()
         {
             let name = format!("{}/{index:03}-{}.ko", &INITRD_MODULES[1..], module.name);
-            files.push((name, module_object(module.path, module.content.reader())?));
+            files.push((name, module_object(module.content.reader())?));
         }
         let efi = |name| format!("/usr/lib/systemd/boot/efi/{name}{}.efi", recipe.arch.names().efi);
         Ok(Self {

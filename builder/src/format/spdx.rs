@@ -91,7 +91,7 @@ fn components(assembly: &Assembly, recipe: &Recipe, lock: &Lock) -> BTreeSet<Com
     });
     let downloads = lock.download.iter().map(|pin| {
         let name = Some(pin.url.file_name()).filter(|name| !name.is_empty());
-        let url = pin.url.to_string();
+        let url = pin.url.without_query().to_owned();
         Component {
             url: Some(url.clone()),
             ..Component::new(name.unwrap_or(url), Some(pin.sha256))

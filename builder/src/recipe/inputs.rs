@@ -53,7 +53,7 @@ impl Origin {
 impl fmt::Display for Origin {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         match self {
-            Self::Url(download) => download.url.fmt(f),
+            Self::Url(download) => f.write_str(download.url.without_query()),
             Self::Source(path) => path.fmt(f),
             Self::Conda(spec) => f.write_str(spec.name()),
         }

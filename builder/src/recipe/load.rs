@@ -51,10 +51,19 @@ impl Recipe {
         loader.visit(&top, None)?;
 
         let Loader { folder, layers, vars, .. } = loader;
+        let is_used =
+            |name: &str| layers.iter().any(|it| it.document.text.contains(&format!("${{{name}}}")));
+        vars::check_spelling(&vars, is_used)?;
         let written = layers.iter().map(|layer| read(layer, &vars)).collect::<Result<_, _>>()?;
         let texts: Vec<_> = layers.iter().map(|it| (&it.file, &it.document.text)).collect();
         let meaning = super::merge::merge(written).with_context(|| path.display().to_string())?;
-        Ok(Self { folder, lock_path, text_digest: Digest::of_value(&texts), meaning })
+        Ok(Self {
+            folder,
+            lock_path,
+            text_digest: Digest::of_value(&texts),
+            rank: layers.len(),
+            meaning,
+        })
     }
 }
 

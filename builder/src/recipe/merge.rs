@@ -65,22 +65,25 @@ struct WrittenLint {
 trait Named {
     fn id(&self) -> Option<&str>;
 
+    /// Whether it adds to its namesake of an earlier recipe, rather than replacing it.
+    fn joins(&self, _earlier: &Self) -> bool {
+        false
+    }
+
     /// Whether two of one name in the same recipe are a mistake.
     const UNIQUE: bool = true;
 }
 
 impl Named for File {
     fn id(&self) -> Option<&str> {
-        match &self.body {
-            // Any number of folders can be laid over the root.
-            Body::From(Origin::Source(LocalPath::Builtin(name))) if self.path.is_root() => {
-                Some(name)
-            }
-            Body::From(Origin::Source(LocalPath::Disk(path))) if self.path.is_root() => {
-                path.to_str()
-            }
-            _ => Some(&self.path),
-        }
+        Some(&self.path)
+    }
+
+    // If they are files after all, the later recipe's wins in the tree.
+    fn joins(&self, earlier: &Self) -> bool {
+        [self, earlier]
+            .iter()
+            .all(|it| matches!(it.body, Body::Folder | Body::From(Origin::Source(_))))
     }
 
     // Folders merge, and the tree finds the clashes.
@@ -258,7 +261,9 @@ fn overlay<T: Named>(entries: &mut Vec<Located<T>>, later: Vec<Located<T>>) -> R
             let problem = twin.problem(format!("two entries are named `{id}`"));
             return Err(problem.at(&entry.place).hint("rename or delete one"));
         }
-        let is_replaced = |other: &Located<T>| is_namesake(other) && other.rank < entry.rank;
+        let is_replaced = |other: &Located<T>| {
+            is_namesake(other) && other.rank < entry.rank && !entry.joins(other)
+        };
         let position = entries.iter().position(is_replaced).unwrap_or(entries.len());
         entries.retain(|other| !is_replaced(other));
         entries.insert(position, entry);

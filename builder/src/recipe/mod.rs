@@ -30,6 +30,8 @@ pub struct Recipe {
     pub lock_path: PathBuf,
     /// Covers the text of every recipe that it extends.
     pub text_digest: Digest,
+    /// That of its own entries: see [`Located::rank`].
+    pub rank: usize,
     pub meaning: Meaning,
 }
 

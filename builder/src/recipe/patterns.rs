@@ -5,6 +5,7 @@ use globset::{Glob, GlobBuilder, GlobSet};
 use serde::{Deserialize, Serialize};
 
 use super::Located;
+use crate::path::MERGED;
 
 /// A glob; with a leading `!`, an exception to the ones before it.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -54,12 +55,23 @@ impl<'a> Patterns<'a> {
     }
 
     pub fn matches(&self, path: &str) -> bool {
-        self.matches_from(path, 0)
+        self.last_match([path]).is_some_and(|pattern| !pattern.is_exception())
     }
 
-    /// Like [`Self::matches`], heeding only the recipes from `rank` on.
-    pub fn matches_from(&self, path: &str, rank: usize) -> bool {
-        let last = self.globs.matches(path).last().map(|glob| &self.patterns[glob / 2]);
+    /// Whether a recipe of `rank` or later removes `path`. `/usr/lib/x` also answers to `/lib/x`,
+    /// and so on for the other folders that Debian has merged.
+    pub fn remove(&self, path: &str, rank: usize) -> bool {
+        let is_merged = |short: &&str| MERGED.iter().any(|it| short.split('/').nth(1) == Some(it));
+        let short = path.strip_prefix("/usr").filter(is_merged);
+        let last = self.last_match([path].into_iter().chain(short));
         last.is_some_and(|pattern| pattern.rank >= rank && !pattern.is_exception())
+    }
+
+    fn last_match<'p>(
+        &self,
+        paths: impl IntoIterator<Item = &'p str>,
+    ) -> Option<&Located<Pattern>> {
+        let last = paths.into_iter().flat_map(|path| self.globs.matches(path)).max()?;
+        Some(&self.patterns[last / 2])
     }
 }

@@ -121,9 +121,17 @@ impl TryFrom<Url> for WebUrl {
 }
 
 impl WebUrl {
+    pub fn decoded_path(&self) -> String {
+        percent_encoding::percent_decode_str(self.path()).decode_utf8_lossy().into_owned()
+    }
+
     pub fn file_name(&self) -> String {
-        let last = self.path().rsplit('/').next().unwrap_or_default();
-        percent_encoding::percent_decode_str(last).decode_utf8_lossy().into_owned()
+        self.decoded_path().rsplit('/').next().unwrap_or_default().to_owned()
+    }
+
+    /// For what is published with an image: a query may hold a token.
+    pub fn without_query(&self) -> &str {
+        &self.0[..url::Position::AfterPath]
     }
 }
 

@@ -6,9 +6,13 @@ use std::sync::Arc;
 use toml::Spanned;
 use toml::de::{DeTable, DeValue};
 
+use super::Located;
 use crate::problem::{Document, Place, Problem, nearest};
 
-pub type Vars = BTreeMap<String, String>;
+pub type Vars = BTreeMap<String, Located<String>>;
+
+const MAX_DEPTH: usize = 4;
+const MAX_LEN: usize = 4096;
 
 /// Keys that hold another language, whose own `${…}` must survive, and the two that are read
 /// before any variable is known.
@@ -29,7 +33,7 @@ fn fill_value(
     match value.get_mut() {
         DeValue::String(text) => {
             let place = Place { document: document.clone(), span };
-            *text = expand(text, vars).map_err(|problem| problem.at(&place))?.into();
+            *text = expand(text, vars, MAX_DEPTH).map_err(|problem| problem.at(&place))?.into();
             Ok(())
         }
         DeValue::Array(items) => items.iter_mut().try_for_each(|it| fill_value(it, vars, document)),
@@ -38,7 +42,8 @@ fn fill_value(
     }
 }
 
-fn expand(mut text: &str, vars: &Vars) -> Result<String, Problem> {
+/// Variables may refer to others, `depth` deep.
+fn expand(mut text: &str, vars: &Vars, depth: usize) -> Result<String, Problem> {
     let mut expanded = String::new();
     while let Some((before, rest)) = text.split_once("${") {
         let (name, after) = rest
@@ -51,8 +56,28 @@ fn expand(mut text: &str, vars: &Vars) -> Result<String, Problem> {
             };
             Problem::new(format!("no variable is named `{name}`")).hint(hint)
         })?;
-        expanded.extend([before, value]);
+        if depth == 0 || expanded.len() > MAX_LEN {
+            let cause = format!("`{name}` refers to itself, or grows past {MAX_LEN} bytes");
+            return Err(Problem::new(cause).hint("write its value out"));
+        }
+        expanded.extend([before, &expand(value, vars, depth - 1)?]);
         text = after;
     }
     Ok(expanded + text)
+}
+
+/// Setting `kubernets` must not quietly leave `kubernetes` as it was.
+pub fn check_spelling(vars: &Vars, is_used: impl Fn(&str) -> bool) -> Result<(), Problem> {
+    let (used, unused): (Vec<_>, Vec<_>) = vars.keys().partition(|name| is_used(name));
+    for name in unused {
+        let is_close = |other: &&&String| {
+            strsim::normalized_damerau_levenshtein(&name.to_lowercase(), &other.to_lowercase())
+                >= 0.8
+        };
+        if let Some(likely) = used.iter().find(is_close) {
+            let problem = Problem::new(format!("no recipe uses the variable `{name}`"));
+            return Err(problem.at(&vars[name].place).hint(format!("did you mean `{likely}`?")));
+        }
+    }
+    Ok(())
 }

@@ -1,20 +1,26 @@
 //! Reads the checksum lists that projects publish beside their releases.
 
-use crate::digest::Digest;
+use std::collections::BTreeSet;
 
-/// The hash that `list` gives for the file `name`.
-pub fn find(list: &str, name: &str) -> Option<Digest> {
-    let is_name = |path: &str| path.trim_start_matches('*').rsplit('/').next() == Some(name);
+use crate::digest::Digest;
+use crate::path::names;
+
+/// The hash that `list` gives for the file at `path`. Where it has several files of that name, the
+/// folders decide, and None means that they do not.
+pub fn find(list: &str, path: &str) -> Option<Digest> {
     let list = list.trim_start_matches('\u{feff}');
-    list.parse().ok().or_else(|| {
-        list.lines().find_map(|line| match line.split_whitespace().collect::<Vec<_>>()[..] {
-            [hash, path] if is_name(path) => hash.parse().ok(),
-            ["SHA256", path, "=", hash] if is_name(path.trim_matches(['(', ')'])) => {
-                hash.parse().ok()
-            }
-            _ => None,
-        })
-    })
+    let entries = list.lines().filter_map(|line| {
+        let (listed, hash) = match line.split_whitespace().collect::<Vec<_>>()[..] {
+            [hash, listed] => (listed.trim_start_matches('*'), hash),
+            ["SHA256", listed, "=", hash] => (listed.trim_matches(['(', ')']), hash),
+            _ => return None,
+        };
+        let shared = names(listed).rev().zip(names(path).rev()).take_while(|(a, b)| a == b).count();
+        Some((shared, hash.parse().ok()?)).filter(|_| shared > 0)
+    });
+    let mut entries: BTreeSet<(usize, Digest)> = entries.collect();
+    let best = entries.pop_last().filter(|best| entries.last().is_none_or(|next| next.0 < best.0));
+    list.parse().ok().or(best.map(|(_, hash)| hash))
 }
 
 #[cfg(test)]
@@ -33,5 +39,13 @@ mod tests {
             assert_eq!(find(&list, "tool"), Some(hash), "{list}");
         }
         assert_eq!(find(&format!("{other}  another-tool\n"), "tool"), None);
+    }
+
+    #[test]
+    fn namesakes_are_told_apart_by_their_folders_or_not_at_all() {
+        let list =
+            format!("{}  amd64/tool\n{}  arm64/tool\n", Digest::of("amd"), Digest::of("arm"));
+        assert_eq!(find(&list, "/v1/arm64/tool"), Some(Digest::of("arm")));
+        assert_eq!(find(&list, "/v1/tool"), None);
     }
 }

@@ -154,9 +154,7 @@ impl Sources<'_> {
     ) -> Result<()> {
         if found != pinned {
             fs_err::remove_file(file)?;
-            let cause = format!("{name} has the wrong hash\nexpected {pinned}\n   found {found}");
-            let hint = "if you trust the new bytes, correct `sha256` or run `kimg lock --update`";
-            bail!(Problem::new(cause).at(place).hint(hint));
+            bail!(wrong_hash(name, place, found, pinned));
         }
         self.store.admit(file, &pinned)
     }
@@ -176,4 +174,10 @@ pub(super) fn complete(
 fn cannot_fetch(name: &str) -> Problem {
     Problem::new(format!("cannot fetch {name}"))
         .hint("check the address and the network; running the command again resumes")
+}
+
+pub(super) fn wrong_hash(name: &str, place: &Place, found: Digest, pinned: Digest) -> Problem {
+    Problem::new(format!("{name} has the wrong hash\nexpected {pinned}\n   found {found}"))
+        .at(place)
+        .hint("if you trust these bytes, correct `sha256`; without one, run `kimg lock --update`")
 }

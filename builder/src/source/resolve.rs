@@ -2,9 +2,10 @@
 
 use std::collections::BTreeSet;
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, bail, ensure};
 
 use super::apt::Request;
+use super::fetch::{complete, wrong_hash};
 use super::{CONNECTIONS, Sources, apt_sources, checksums, conda};
 use crate::digest::Digest;
 use crate::lock::{self, Lock, PackageSet};
@@ -177,7 +178,14 @@ impl Sources<'_> {
         }
         locking.permit(format_args!("it lacks {url} with this hash"), Some(place))?;
         let sha256 = match (sha256, checksums) {
-            (Some(sha256), _) => *sha256,
+            (Some(sha256), _) => {
+                // A new version under the old hash would be served from the store, unnoticed.
+                if old.download.iter().any(|pin| pin.sha256 == *sha256 && pin.url != *url) {
+                    let found = self.fetch_unpinned(url, place, afresh)?;
+                    ensure!(found == *sha256, wrong_hash(url.as_str(), place, found, *sha256));
+                }
+                *sha256
+            }
             (None, None) => self.fetch_unpinned(url, place, afresh)?,
             (None, Some(list)) => self.listed_hash(url, list, place, afresh)?,
         };
@@ -193,12 +201,12 @@ impl Sources<'_> {
     ) -> Result<Digest> {
         let digest = self.fetch_unpinned(list, place, afresh)?;
         let text = std::io::read_to_string(self.store.open_download(&digest)?).unwrap_or_default();
-        match checksums::find(&text, &url.file_name()) {
+        match checksums::find(&text, &url.decoded_path()) {
             Some(sha256) => Ok(sha256),
             // The list may have grown since it was stored.
             None if !afresh && !self.offline => self.listed_hash(url, list, place, true),
             None => {
-                let cause = format!("{list} has no SHA-256 hash for {}", url.file_name());
+                let cause = format!("{list} has no single SHA-256 hash for {}", url.file_name());
                 bail!(Problem::new(cause).at(place).hint("check both URLs, or give `sha256`"))
             }
         }
@@ -214,7 +222,7 @@ impl Sources<'_> {
         }
         self.need_network(format_args!("lock {url}"))?;
         let partial = self.store.path(Shelf::Partial, &key);
-        let digest = super::fetch::complete(url, place, &partial, false)?;
+        let digest = complete(url, place, &partial, false)?;
         self.store.admit(&partial, &digest)?;
         self.store.remember(&key, &digest)?;
         Ok(digest)

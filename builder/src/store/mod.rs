@@ -135,13 +135,9 @@ impl Store {
     }
 
     pub fn remember(&self, key: &Digest, note: &impl Serialize) -> Result<()> {
-        self.put(Shelf::Notes, key, note)
-    }
-
-    fn put(&self, shelf: Shelf, key: &Digest, value: &impl Serialize) -> Result<()> {
         let mut file = self.scratch_file()?;
-        file.write_all(&sealed::seal(value, key)?)?;
-        file.persist(self.path(shelf, key)).context("cannot write to the store")?;
+        file.write_all(&sealed::seal(note, key)?)?;
+        file.persist(self.path(Shelf::Notes, key)).context("cannot write to the store")?;
         Ok(())
     }
 

@@ -10,9 +10,11 @@ use serde::{Deserialize, Serialize};
 use walkdir::WalkDir;
 
 use super::{Shelf, Store};
+use crate::atomic;
 use crate::content::{Pack, sealed};
 use crate::digest::Digest;
 use crate::lock::Lock;
+use crate::problem::Problem;
 
 /// What one command last used for the recipe with this lock.
 #[derive(Serialize, Deserialize)]
@@ -34,7 +36,13 @@ impl Store {
         let lock = std::path::absolute(lock)?;
         let key = Digest::of_value(&(lock.as_os_str().as_encoded_bytes(), command));
         let entries = self.used.lock().expect("no panic under the lock").clone();
-        self.put(Shelf::Users, &key, &User { lock, entries })
+        let record = sealed::seal(&User { lock, entries }, &key)?;
+        let path = self.shelf(Shelf::Users).join(key.to_string());
+        if fs_err::read(&path).is_ok_and(|old| old == record) {
+            Ok(())
+        } else {
+            atomic::write(&path, &record)
+        }
     }
 
     /// Removes what no recipe needs; with `all`, everything.
@@ -51,10 +59,12 @@ impl Store {
     fn needed(&self) -> Result<BTreeSet<(Shelf, Digest)>> {
         let mut needed = BTreeSet::new();
         for Entry { key, path, .. } in self.entries(&[Shelf::Users])? {
-            if let Some(key) = key
-                && let Some(user) = sealed::open::<User>(&fs_err::read(path)?, &key)
-                && user.lock.exists()
-            {
+            let Some(key) = key else { continue };
+            let user: User = sealed::open(&fs_err::read(&path)?, &key).with_context(|| {
+                let hint = "run `kimg store check`, then `kimg lock` on each recipe to keep";
+                Problem::new(format!("{} is damaged", path.display())).hint(hint)
+            })?;
+            if fs_err::exists(&user.lock)? {
                 let lock = Lock::read(&user.lock).context("cannot tell what a recipe needs")?;
                 needed.extend(lock.digests().map(|digest| (Shelf::Downloads, digest)));
                 needed.extend(user.entries.into_iter().filter(|it| it.0 != Shelf::Partial));
@@ -66,7 +76,8 @@ impl Store {
 
     /// Reads every entry that an image can be made from, and removes the damaged ones.
     pub fn remove_damaged(&self) -> Result<Swept> {
-        let entries = self.entries(&[Shelf::Downloads, Shelf::Packs, Shelf::Notes])?;
+        let entries =
+            self.entries(&[Shelf::Downloads, Shelf::Packs, Shelf::Notes, Shelf::Users])?;
         let verdicts = entries.into_par_iter().map(|entry| Ok((entry.is_whole()?, entry)));
         let (whole, damaged): (Vec<_>, Vec<_>) =
             verdicts.collect::<Result<Vec<_>>>()?.into_iter().partition(|(whole, _)| *whole);

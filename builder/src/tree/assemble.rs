@@ -7,7 +7,7 @@ use anyhow::Result;
 use super::derive::{self, Package};
 use super::part::{Part, Planner, Rule};
 use super::step::Steps;
-use super::{Inode, Supplier, Tree, baked, lint};
+use super::{Inode, Node, Supplier, SupplierKind, Tree, baked, lint};
 use crate::digest::Digest;
 use crate::lock::Lock;
 use crate::recipe::{Contents, ImageBody, ImageName, Patterns, Recipe};
@@ -100,7 +100,7 @@ impl<'a> Assembler<'a> {
             .chain(contents.archives.iter().map(|archive| planner.archive(archive)))
             .chain(contents.files.iter().map(|file| planner.file(file)))
             .collect::<Result<Vec<_>>>()?;
-        parts.sort_by_key(Part::rank);
+        parts.sort_by_key(|part| (part.rank(), part.replaces()));
         Ok(parts)
     }
 
@@ -127,14 +127,14 @@ impl<'a> Assembler<'a> {
     /// Brings the indexes up to date, and applies `remove` to what no input supplied.
     fn finish(self, tree: &mut Tree, removals: &Patterns) -> Result<()> {
         derive::indexes(tree, self.recipe.arch)?;
-        let is_kept = |folder| {
-            tree.descendants(folder)
-                .any(|(path, node)| node.supplier.is_the_recipe() || !removals.matches(path))
+        let is_removed = |path: &str, node: &Node| {
+            let is_input =
+                matches!(node.supplier.kind, SupplierKind::File(_) | SupplierKind::Other);
+            !is_input && removals.remove(path, 0)
         };
         let unwanted = tree.iter().filter(|(path, node)| {
-            !node.supplier.is_the_recipe()
-                && removals.matches(path)
-                && !(node.is_folder() && is_kept(path))
+            let mut held = node.is_folder().then(|| tree.descendants(path)).into_iter().flatten();
+            is_removed(path, node) && held.all(|(path, node)| is_removed(path, node))
         });
         let unwanted: Vec<_> = unwanted.map(|(path, _)| path.clone()).collect();
         unwanted.iter().for_each(|path| tree.remove(path));
@@ -152,7 +152,7 @@ fn place(parts: &[Part]) -> Result<(Tree, Vec<Package>)> {
     if !packages.is_empty() {
         // Debian's packages count on these, whether or not base-files is among them.
         let supplier = Supplier::derived("merged /usr");
-        for name in ["bin", "lib", "lib64", "sbin"] {
+        for name in crate::path::MERGED {
             tree.put(&format!("/usr/{name}"), Inode::folder(), &supplier)?;
             tree.put(&format!("/{name}"), Inode::symlink(format!("usr/{name}")), &supplier)?;
         }

@@ -79,6 +79,7 @@ pub enum SupplierKind {
     Derived,
     /// A `[[file]]` of the recipe with this rank.
     File(usize),
+    Step,
     Other,
 }
 
@@ -92,7 +93,7 @@ impl Supplier {
     }
 
     pub fn is_the_recipe(&self) -> bool {
-        matches!(self.kind, SupplierKind::File(_) | SupplierKind::Other)
+        !matches!(self.kind, SupplierKind::Package | SupplierKind::Derived)
     }
 }
 
@@ -148,6 +149,15 @@ impl Tree {
 
     /// Where `path` leads when every link is followed, as inside the image. It need not exist.
     pub fn resolve(&self, path: &str) -> Result<ImagePath> {
+        self.resolve_checking(path, |_, _| Ok(()))
+    }
+
+    /// Like [`Self::resolve`], with `check` asked before each link is followed.
+    fn resolve_checking(
+        &self,
+        path: &str,
+        check: impl Fn(&ImagePath, &Node) -> Result<()>,
+    ) -> Result<ImagePath> {
         if let Some((found, node)) = self.nodes.get_key_value(path)
             && node.link().is_none()
         {
@@ -161,6 +171,7 @@ impl Tree {
             match self.nodes.get(&next).and_then(Node::link) {
                 None => at = next,
                 Some(target) => {
+                    check(&next, &self.nodes[&next])?;
                     links += 1;
                     ensure!(links <= MAX_LINKS, "the links at {next} make a loop");
                     ahead.extend(path::names(target).rev());
@@ -278,5 +289,5 @@ fn clash(path: &ImagePath, first: &Supplier, second: &Supplier) -> Problem {
     Problem::new(format!("{path} comes from both {} and {}", first.name, second.name))
         .at(&first.place)
         .at(&second.place)
-        .hint("give the later entry `replace = true`, or leave the path out of one of them")
+        .hint("give the entry that should win `replace = true`, or leave the path out of one")
 }

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use anyhow::{Context, Result};
 
 use super::{Supplier, SupplierKind};
-use crate::content::Pack;
+use crate::content::{Entry, Pack};
 use crate::lock::{self, Lock};
 use crate::path::ImagePath;
 use crate::problem::{Place, Problem};
@@ -102,31 +102,45 @@ impl Part<'_> {
         }
     }
 
-    /// Where the entry `path` goes, unless it is left out.
-    pub fn target(&self, path: &ImagePath) -> Result<Option<ImagePath>> {
-        let target = match &self.rule {
-            Rule::Whole => return Ok(Some(path.clone())),
-            Rule::Package(_) => Some(path.clone()).filter(|path| !path.is_within(CONTROL)),
-            Rule::File(file) => Some(file.path.join(path)?),
+    /// Whether it takes paths from the other entries of its recipe, and so comes after them.
+    pub fn replaces(&self) -> bool {
+        match &self.rule {
+            Rule::Package(_) | Rule::Whole => false,
+            Rule::Archive(archive, _) => archive.replace,
+            Rule::File(file) => file.replace,
+        }
+    }
+
+    /// Where `entry` belongs, if anywhere, and whether the recipe wants it there.
+    pub fn target(&self, entry: &Entry) -> Result<Option<(ImagePath, bool)>> {
+        let path = &entry.path;
+        let (target, is_included) = match &self.rule {
+            Rule::Whole => return Ok(Some((path.clone(), true))),
+            Rule::Package(_) if path.is_within(CONTROL) => return Ok(None),
+            Rule::Package(_) => (path.clone(), true),
+            Rule::File(file) => (file.path.join(path)?, true),
             Rule::Archive(archive, include) => {
                 let is_index = matches!(archive.from, Origin::Conda(_)) && path.is_within("/info");
-                let rest = path.strip(archive.strip).filter(|_| !is_index);
-                let is_included = |rest: &&str| {
-                    archive.include.is_empty() || include.matches(&format!("/{rest}"))
+                let Some(rest) = entry.strip(archive.strip).filter(|_| !is_index) else {
+                    return Ok(None);
                 };
-                rest.filter(is_included).map(|rest| archive.into.join(rest)).transpose()?
+                let is_included =
+                    archive.include.is_empty() || include.matches(&format!("/{rest}"));
+                (archive.into.join(rest)?, is_included)
             }
         };
         // A path that a recipe names outright is removed only by a later one.
         let is_named = matches!(self.rule, Rule::File(_)) && path.is_root();
-        let rank = self.rank() + usize::from(is_named);
-        Ok(target.filter(|target| !self.removals.matches_from(target, rank)))
+        let is_removed = self.removals.remove(&target, self.rank() + usize::from(is_named));
+        Ok(Some((target, is_included && !is_removed)))
     }
 
     pub fn unpack(&self, input: &Input, store: &Store) -> Result<Pack> {
-        let is_wanted = |path: &ImagePath| {
-            !matches!(self.target(path), Ok(None))
-                || (matches!(self.rule, Rule::Package(_)) && path.is_within(CONTROL))
+        let is_wanted = |entry: &Entry| match self.target(entry) {
+            Ok(Some((_, is_wanted))) => is_wanted,
+            // A package's control files are in no image, but they are read.
+            Ok(None) => matches!(self.rule, Rule::Package(_)),
+            Err(_reported_when_placed) => false,
         };
         input.pack(store, &is_wanted).map_err(|error| self.blame(error))
     }

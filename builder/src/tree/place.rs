@@ -20,7 +20,8 @@ impl Part<'_> {
         let mut place = || {
             if let Rule::File(file) = self.rule
                 && let Some(inode) = written_out(file)?
-                && let Some(target) = self.target(&ImagePath::root())?
+                && let Some((target, true)) =
+                    self.target(&Entry::new(ImagePath::root(), EntryKind::Folder, 0))?
             {
                 let inode = self.adjust(inode, &ImagePath::root());
                 return self.claim(tree, &target, Arc::new(inode), replaces);
@@ -34,6 +35,8 @@ impl Part<'_> {
         if let Rule::Archive(archive, _) = self.rule {
             check_selection(archive, pack)?;
         }
+        // Left out, unless something in them is wanted: then their modes still count.
+        let mut spare_folders: HashMap<ImagePath, _> = HashMap::new();
         let mut inodes: HashMap<&ImagePath, Option<Arc<Inode>>> = HashMap::new();
         for entry in &pack.entries {
             let name = entry.path.relative();
@@ -46,16 +49,25 @@ impl Part<'_> {
             if !matches!(entry.kind, EntryKind::Folder) {
                 inodes.insert(&entry.path, inode.clone());
             }
-            if let (Some(target), Some(inode)) = (self.target(&entry.path)?, inode) {
-                // Other inputs' links, like /lib, are followed. An input's own would let it choose
-                // where it lands.
-                let is_own_link = |folder: &&str| {
-                    let node = tree.get(folder).filter(|node| node.link().is_some());
-                    node.is_some_and(|node| Arc::ptr_eq(&node.supplier, &self.supplier))
-                };
-                if let Some(link) = target.ancestors().find(is_own_link) {
-                    bail!("`{name}` would be written through the link {link}");
+            let (Some((target, is_wanted)), Some(inode)) = (self.target(entry)?, inode) else {
+                continue;
+            };
+            if !is_wanted {
+                if matches!(entry.kind, EntryKind::Folder) {
+                    spare_folders.insert(target, inode);
                 }
+                continue;
+            }
+            // Other inputs' links, like /lib, are followed. An input's own would let it choose
+            // where it lands.
+            tree.resolve_checking(target.ancestors().next().unwrap_or("/"), |link, node| {
+                let is_own = Arc::ptr_eq(&node.supplier, &self.supplier);
+                ensure!(!is_own, "`{name}` would be written through the link {link}");
+                Ok(())
+            })?;
+            let folders: Vec<_> =
+                target.ancestors().filter_map(|it| spare_folders.remove_entry(it)).collect();
+            for (target, inode) in folders.into_iter().rev().chain([(target, inode)]) {
                 self.claim(tree, &target, inode, replaces)?;
             }
         }
@@ -105,6 +117,15 @@ impl Part<'_> {
             }
             return Ok(());
         }
+        if old.is_folder()
+            && !matches!(inode.kind, Kind::Folder)
+            && tree.children(path).next().is_some()
+        {
+            let cause = format!("{} would take the place of the folder {path}", self.supplier.name);
+            bail!(
+                Problem::new(cause).hint("end `path` with the file's name, or `remove` the folder")
+            );
+        }
         if is_own || self.overrides(path, old) || replaces(&self.supplier, &old.supplier) {
             tree.put(path, inode, &self.supplier)
         } else if is_same(&old.inode, &inode) || replaces(&old.supplier, &self.supplier) {
@@ -116,12 +137,11 @@ impl Part<'_> {
 
     fn overrides(&self, path: &ImagePath, old: &Node) -> bool {
         match self.rule {
-            Rule::Archive(archive, _) => archive.replace,
-            Rule::File(file) if file.replace => true,
+            _ if self.replaces() => true,
             Rule::File(file) if !old.is_folder() => match old.supplier.kind {
                 SupplierKind::Package => path.is_within("/etc"),
                 SupplierKind::File(rank) => rank < file.rank,
-                SupplierKind::Derived | SupplierKind::Other => false,
+                _ => false,
             },
             _ => false,
         }
@@ -163,7 +183,7 @@ fn is_same(a: &Inode, b: &Inode) -> bool {
 
 /// A `strip` or an `include` that selects nothing would quietly leave the image without a file.
 fn check_selection(archive: &Located<Archive>, pack: &Pack) -> Result<()> {
-    let paths = || pack.entries.iter().filter_map(|entry| entry.path.strip(archive.strip));
+    let paths = || pack.entries.iter().filter_map(|entry| entry.strip(archive.strip));
     let cause = format!("nothing is left of {} after `strip = {}`", archive.name, archive.strip);
     ensure!(paths().next().is_some(), archive.problem(cause).hint("strip fewer folders"));
     for pattern in archive.include.iter().filter(|pattern| !pattern.is_exception()) {

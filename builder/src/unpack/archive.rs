@@ -6,7 +6,7 @@ use anyhow::{Result, bail, ensure};
 use zip::ZipArchive;
 
 use super::tar;
-use crate::content::{Entry, EntryKind, PackWriter};
+use crate::content::{Entry, EntryKind, PackWriter, decompressed};
 use crate::path::ImagePath;
 
 /// Where a Debian package's pack has the control files.
@@ -49,23 +49,15 @@ pub fn read_deb(file: impl Read, pack: &mut PackWriter) -> Result<()> {
     Ok(())
 }
 
-fn read_tar(mut file: impl BufRead, folder: &ImagePath, pack: &mut PackWriter) -> Result<()> {
-    let mut plain: Box<dyn Read> = match file.fill_buf()? {
-        [0x1f, 0x8b, ..] => Box::new(flate2::bufread::MultiGzDecoder::new(file)),
-        [0xfd, b'7', b'z', ..] => Box::new(liblzma::bufread::XzDecoder::new_multi_decoder(file)),
-        [0x28, 0xb5, 0x2f, 0xfd, ..] | [0x50..=0x5f, 0x2a, 0x4d, 0x18, ..] => {
-            Box::new(zstd::Decoder::with_buffer(file)?)
-        }
-        [b'B', b'Z', b'h', ..] => Box::new(bzip2::bufread::MultiBzDecoder::new(file)),
-        head => {
-            let is_tar = head.get(257..262) == Some(b"ustar") || head.starts_with(&[0; 512]);
-            ensure!(is_tar, "it is neither a zip nor a tar (plain, gzip, xz, zstd or bzip2)");
-            Box::new(file)
-        }
-    };
+fn read_tar(file: impl BufRead, folder: &ImagePath, pack: &mut PackWriter) -> Result<()> {
+    let (mut plain, mut head) = (decompressed(file)?, Vec::new());
+    plain.by_ref().take(512).read_to_end(&mut head)?;
+    let is_tar = head.get(257..262) == Some(b"ustar") || head == [0; 512];
+    ensure!(is_tar, "it is neither a zip nor a tar (plain, gzip, xz, zstd or bzip2)");
+    let mut plain = head.chain(plain);
     tar::read(&mut plain, folder, pack)?;
-    // A compressed stream's checksum comes after the tar's end.
-    io::copy(&mut plain, &mut io::sink())?;
+    // What is left is the second of the two end marks, and a compressed stream's checksum.
+    ensure!(io::copy(&mut plain, &mut io::sink())? > 0, "it is cut short");
     Ok(())
 }
 

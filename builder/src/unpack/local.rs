@@ -1,5 +1,5 @@
-//! Lists the local files that a recipe names. Only what git would keep of them counts: contents,
-//! links and whether a file is executable.
+//! Lists the local files that a recipe names. Of a file, only its contents and whether it is
+//! executable count, as in git.
 
 use std::collections::BTreeMap;
 use std::io::{self, Cursor};

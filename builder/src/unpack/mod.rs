@@ -46,7 +46,7 @@ impl Input<'_> {
         }
     }
 
-    pub fn pack(&self, store: &Store, is_wanted: &dyn Fn(&ImagePath) -> bool) -> Result<Pack> {
+    pub fn pack(&self, store: &Store, is_wanted: &dyn Fn(&Entry) -> bool) -> Result<Pack> {
         pack(store, &Digest::cache_key(self), is_wanted, |pack| match *self {
             Self::Download(digest, packaging) => {
                 read(store.open_download(&digest)?, packaging, pack)
@@ -81,7 +81,7 @@ pub fn add_single_file(pack: &mut PackWriter, contents: impl Read) -> Result<()>
 pub fn pack(
     store: &Store,
     key: &Digest,
-    is_wanted: &dyn Fn(&ImagePath) -> bool,
+    is_wanted: &dyn Fn(&Entry) -> bool,
     fill: impl Fn(&mut PackWriter) -> Result<()>,
 ) -> Result<Pack> {
     let path = store.path(Shelf::Packs, key);
@@ -97,7 +97,7 @@ pub fn pack(
             // Other recipes want these, and would otherwise take turns with this one.
             required.extend(pack.contents().map(|(path, _)| path.clone()));
         }
-        let is_wanted = |path: &ImagePath| required.contains(path) || is_wanted(path);
+        let is_wanted = |entry: &Entry| required.contains(&entry.path) || is_wanted(entry);
         let mut writer = PackWriter::new(store.scratch_file()?, &is_wanted)?;
         fill(&mut writer)?;
         known = Some(writer.finish(&path, key)?);
@@ -107,13 +107,13 @@ pub fn pack(
 /// Files without contents that are wanted, under their own name or as a hard link's target.
 fn lacking<'a>(
     pack: &'a Pack,
-    is_wanted: &dyn Fn(&ImagePath) -> bool,
+    is_wanted: &dyn Fn(&Entry) -> bool,
 ) -> impl Iterator<Item = &'a ImagePath> {
     let linked = pack.entries.iter().filter_map(|entry| match &entry.kind {
-        EntryKind::HardLink(target) if is_wanted(&entry.path) => Some(target),
+        EntryKind::HardLink(target) if is_wanted(entry) => Some(target),
         _ => None,
     });
     let linked: HashSet<_> = linked.collect();
     let empty = pack.entries.iter().filter(|entry| matches!(entry.kind, EntryKind::File(None)));
-    empty.map(|entry| &entry.path).filter(move |path| linked.contains(path) || is_wanted(path))
+    empty.filter(move |it| linked.contains(&it.path) || is_wanted(it)).map(|it| &it.path)
 }

@@ -43,6 +43,7 @@ pub fn read(stream: impl Read, folder: &ImagePath, pack: &mut PackWriter) -> Res
             other => bail!("{path} is of the unknown type {other:?}"),
         };
         let entry = Entry {
+            has_dot: member.path_bytes().starts_with(b"./"),
             xattrs: xattrs(&mut member).with_context(|| path.to_string())?,
             mode: (header.mode()? & 0o7777) as u16,
             // Some writers leave the owner blank.

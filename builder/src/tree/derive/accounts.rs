@@ -110,7 +110,8 @@ fn plain_id(name: &str) -> Option<u32> {
 }
 
 fn rows<T>(text: &str, parse: fn(&[&str]) -> Option<T>) -> Result<Vec<T>> {
-    let lines = text.lines().zip(1..).filter(|(line, _)| !line.trim().is_empty());
+    let lines =
+        text.lines().zip(1..).filter(|(line, _)| !line.trim().is_empty() && !line.starts_with('#'));
     let row = |(line, number): (&str, usize)| {
         parse(&line.split(':').collect::<Vec<_>>())
             .with_context(|| format!("line {number} is malformed"))

@@ -78,7 +78,7 @@ pub fn system(
     list_shells(tree)?;
     dpkg::record(tree, packages, recipe)?;
     if is_node {
-        units::apply_wishes(tree, &recipe.services)?;
+        units::apply_wishes(tree, &recipe.services, recipe.rank)?;
         modules::load_at_boot(tree, &recipe.kernel.modules)?;
     }
     Ok(())

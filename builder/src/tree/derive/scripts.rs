@@ -120,7 +120,6 @@ impl Findings {
         for line in lines {
             let words: Vec<_> = line.words.iter().map(|word| word.trim_end_matches(';')).collect();
             match words[..] {
-                ["if", ..] if words.ends_with(&["fi"]) && is_for_upgrades(&line.text) => {}
                 ["if", ..] if in_upgrade > 0 || is_for_upgrades(&line.text) => {
                     in_upgrade += usize::from(!words.ends_with(&["fi"]));
                 }
@@ -132,7 +131,7 @@ impl Findings {
                 _ if in_upgrade > 0 => {}
                 _ => match Alternative::parse(&words) {
                     Some(alternative) => self.alternatives.push(alternative),
-                    None if is_idle(&words) && !line.text.contains("$(") => {}
+                    None if is_idle(&words) && !hides_a_command(&line.text) => {}
                     None => unsure = unsure.or(Some(line)),
                 },
             }
@@ -146,7 +145,13 @@ fn is_for_upgrades(condition: &str) -> bool {
     let needs_old_version =
         condition.contains("\"$2\" lt-nl") || condition.contains("\"$2\" le-nl");
     (needs_old_version || tests.iter().any(|test| condition.contains(test)))
-        && !["||", " -o ", "!"].iter().any(|operator| condition.contains(operator))
+        && !["||", " -o ", "!", "else", "elif"].iter().any(|operator| condition.contains(operator))
+}
+
+fn hides_a_command(line: &str) -> bool {
+    let line = line.replace("\\`", "");
+    let chains = line.starts_with("echo") && line.trim_end_matches([';', ' ']).contains(';');
+    !line.starts_with('#') && (chains || ["$(", "`", "&&"].iter().any(|it| line.contains(it)))
 }
 
 /// Whether a line only steers by the script's first argument, talks, or refreshes a cache.
@@ -222,6 +227,10 @@ mod tests {
             "touch /etc/flag",
             "echo on > /etc/flag",
             "echo $(touch /etc/flag)",
+            "echo `touch /etc/flag`",
+            "echo making && useradd zz",
+            "echo making; useradd zz",
+            "if [ -n \"$2\" ]; then :; else mkdir /zz; fi",
             "if [ -e /etc/flag ]; then",
             "update-alternatives --install /usr/bin/$x $x /usr/bin/y 1",
         ] {

@@ -3,11 +3,11 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use anyhow::{Result, bail};
+use anyhow::{Result, bail, ensure};
 
 use crate::path::ImagePath;
-use crate::problem::nearest;
-use crate::recipe::{Services, UnitState};
+use crate::problem::{Problem, nearest};
+use crate::recipe::{Located, Services, UnitState};
 use crate::tree::{Inode, Supplier, SupplierKind, Tree};
 
 pub const MASK: &str = "/dev/null";
@@ -122,7 +122,8 @@ pub fn enable(tree: &mut Tree, scope: Scope, name: &str, by: &Arc<Supplier>) -> 
     Ok(!links.is_empty())
 }
 
-pub fn apply_wishes(tree: &mut Tree, services: &Services) -> Result<()> {
+/// Only recipes before `own_rank` may disable what is not there: a later one may have dropped it.
+pub fn apply_wishes(tree: &mut Tree, services: &Services, own_rank: usize) -> Result<()> {
     let [folder, ..] = Scope::System.folders();
     // Enabling comes last, so that it wins where units name one another in `Also`.
     let mut wishes: Vec<_> = services.iter().collect();
@@ -137,20 +138,26 @@ pub fn apply_wishes(tree: &mut Tree, services: &Services) -> Result<()> {
                 }
             }
         }
+        let is_absent = Unit::load(tree, Scope::System, name)?.is_none();
+        if wish.value == UnitState::Disabled && is_absent && wish.rank == own_rank {
+            bail!(no_such_unit(tree, name, wish));
+        }
         if wish.value == UnitState::Masked {
             tree.put(&format!("{folder}/{name}"), Inode::symlink(MASK), &by)?;
         } else if wish.value == UnitState::Enabled && !enable(tree, Scope::System, name, &by)? {
-            if Unit::load(tree, Scope::System, name)?.is_some() {
-                let hint = "add `WantedBy=multi-user.target` under [Install] in the unit";
-                bail!(wish.problem(format!("{name} does not say what starts it")).hint(hint));
-            }
-            let all = Scope::System.folders().into_iter().flat_map(|folder| tree.children(&folder));
-            let hint = match nearest(name, all.map(|(path, _)| path.name())) {
-                Some(likely) => format!("add its package or file, or did you mean `{likely}`?"),
-                None => "add its package or file".to_owned(),
-            };
-            bail!(wish.problem(format!("the image has no unit {name}")).hint(hint));
+            ensure!(!is_absent, no_such_unit(tree, name, wish));
+            let hint = "add `WantedBy=multi-user.target` under [Install] in the unit";
+            bail!(wish.problem(format!("{name} does not say what starts it")).hint(hint));
         }
     }
     Ok(())
+}
+
+fn no_such_unit(tree: &Tree, name: &str, wish: &Located<UnitState>) -> Problem {
+    let all = Scope::System.folders().into_iter().flat_map(|folder| tree.children(&folder));
+    let hint = match nearest(name, all.map(|(path, _)| path.name())) {
+        Some(likely) => format!("add its package or file, or did you mean `{likely}`?"),
+        None => "add its package or file".to_owned(),
+    };
+    wish.problem(format!("the image has no unit {name}")).hint(hint)
 }

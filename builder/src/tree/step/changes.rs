@@ -5,6 +5,7 @@ use std::fs::{Metadata, Permissions};
 use std::os::unix::fs::{FileTypeExt, MetadataExt, PermissionsExt};
 use std::path::Path;
 use std::sync::Arc;
+use std::time::SystemTime;
 
 use anyhow::{Context, Result, ensure};
 
@@ -13,32 +14,45 @@ use crate::content::{Entry, EntryKind, PackWriter, is_kept_xattr};
 use crate::digest::Digest;
 use crate::path::ImagePath;
 use crate::store::{Stamp, Store};
-use crate::tree::{Inode, Supplier, Tree, place};
+use crate::tree::{EPOCH, Inode, Supplier, Tree, place};
 
 const CAPABILITY: &str = "security.capability";
 
-pub struct Snapshot(BTreeMap<ImagePath, Stamp>);
+pub struct Snapshot {
+    stamps: BTreeMap<ImagePath, Stamp>,
+    /// What each file on the disk stands for, wherever the step moves it.
+    inodes: HashMap<FileId, Arc<Inode>>,
+}
+
+/// A new file may get a deleted one's number, but not its time of birth.
+type FileId = (u64, SystemTime);
+
+fn file_id(metadata: &Metadata) -> Option<FileId> {
+    Some((metadata.ino(), metadata.created().ok()?))
+}
 
 impl Snapshot {
     pub fn take(root: &Path, tree: &Tree) -> Result<Self> {
-        let stamps = tree.iter().filter_map(|(path, _)| {
-            let metadata = root.join(path.relative()).symlink_metadata().ok()?;
-            Some((path.clone(), Stamp::of(&metadata)))
-        });
-        let snapshot = Self(stamps.collect());
+        let (mut stamps, mut inodes) = (BTreeMap::new(), HashMap::new());
+        for (path, node) in tree.iter() {
+            if let Ok(metadata) = root.join(path.relative()).symlink_metadata() {
+                stamps.insert(path.clone(), Stamp::of(&metadata));
+                inodes.extend(file_id(&metadata).map(|id| (id, node.inode.clone())));
+            }
+        }
         // The root's metadata is the last that an export sets.
         Stamp::of(&fs_err::metadata(root)?).settle();
-        Ok(snapshot)
+        Ok(Self { stamps, inodes })
     }
 
     /// What differs under `root` now, with whiteouts for what is gone. A step cannot see owners,
-    /// so paths keep those that they have in `tree`.
+    /// so a file keeps the one that it had, or that its path has in `tree`.
     pub fn layer(&self, root: &Path, tree: &Tree, store: &Store) -> Result<Tree> {
         let mut now = BTreeMap::new();
         walk(root, ImagePath::root(), &mut now)?;
-        let is_changed = |path: &ImagePath| self.0.get(path) != Some(&Stamp::of(&now[path]));
+        let is_changed = |path: &ImagePath| self.stamps.get(path) != Some(&Stamp::of(&now[path]));
         let is_folder = |path: &ImagePath| now.get(path).is_some_and(Metadata::is_dir);
-        let gone = self.0.keys().filter(|path| !now.contains_key(*path));
+        let gone = self.stamps.keys().filter(|path| !now.contains_key(*path));
         let gone = gone.filter_map(|path| Some((path.parent().filter(is_folder)?, path.name())));
         let gone: Vec<_> = gone.collect();
 
@@ -52,7 +66,9 @@ impl Snapshot {
 
         let mut pack = PackWriter::new(store.scratch_file()?, &|_| true)?;
         for (path, metadata) in &included {
-            add(&mut pack, root, path, metadata, tree)?;
+            let same = file_id(metadata).and_then(|id| self.inodes.get(&id));
+            let old = same.or(tree.nodes.get(*path).map(|node| &node.inode));
+            add(&mut pack, root, path, metadata, old.map(Arc::as_ref))?;
         }
         let scratch = store.scratch_folder()?;
         let pack = pack.finish(&scratch.path().join("layer"), &Digest::of(""))?;
@@ -93,7 +109,7 @@ fn add(
     root: &Path,
     path: &ImagePath,
     metadata: &Metadata,
-    tree: &Tree,
+    old: Option<&Inode>,
 ) -> Result<()> {
     ensure!(!path.name().starts_with(WHITEOUT), "a step may not make a name like {path}");
     let file = root.join(path.relative());
@@ -109,8 +125,12 @@ fn add(
         EntryKind::Fifo
     };
     let mut entry = Entry::new(path.clone(), kind, (metadata.mode() & 0o7777) as u16);
-    if let Some(old) = tree.nodes.get(path).map(|node| &node.inode) {
+    if let Some(old) = old {
         (entry.uid, entry.gid, entry.xattrs) = (old.uid, old.gid, old.xattrs.clone());
+    }
+    // As in the kernel, a program that is written to loses its capabilities.
+    if metadata.mtime() != EPOCH as i64 {
+        entry.xattrs.remove(CAPABILITY);
     }
     for name in xattr::list(&file)?.filter_map(|name| name.into_string().ok()) {
         if let Some(value) = xattr::get(&file, &name)?.filter(|_| is_kept_xattr(&name)) {

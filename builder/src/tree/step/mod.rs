@@ -67,7 +67,7 @@ impl<'a> Steps<'a> {
             apply(
                 tree,
                 pin.sha256,
-                &Supplier::new(name, command.place, SupplierKind::Other),
+                &Supplier::new(name, command.place, SupplierKind::Step),
                 store,
             )?;
             self.pins.push(pin);
