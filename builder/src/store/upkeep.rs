@@ -1,6 +1,7 @@
 //! Finds damaged entries, and collects those that no recipe needs.
 
 use std::collections::BTreeSet;
+use std::io::Write;
 use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 
@@ -10,7 +11,7 @@ use serde::{Deserialize, Serialize};
 use walkdir::WalkDir;
 
 use super::{Shelf, Store};
-use crate::atomic;
+
 use crate::content::{Pack, sealed};
 use crate::digest::Digest;
 use crate::lock::Lock;
@@ -39,10 +40,13 @@ impl Store {
         let record = sealed::seal(&User { lock, entries }, &key)?;
         let path = self.shelf(Shelf::Users).join(key.to_string());
         if fs_err::read(&path).is_ok_and(|old| old == record) {
-            Ok(())
-        } else {
-            atomic::write(&path, &record)
+            return Ok(());
         }
+        // Unlike a note, it cannot be made again, so it must outlast a power cut.
+        let mut file = self.scratch_file()?;
+        file.write_all(&record)?;
+        file.as_file().sync_all()?;
+        Ok(fs_err::rename(file.path(), path)?)
     }
 
     /// Removes what no recipe needs; with `all`, everything.
