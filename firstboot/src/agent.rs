@@ -21,6 +21,7 @@ use crate::etcd::founding::Founding;
 use crate::host::Link;
 use crate::kube::api::Api;
 use crate::kube::objects;
+use crate::metadata::Metadata;
 use crate::plan::{Node, Plan};
 use crate::record::Record;
 use crate::registry::{self, BakedImages};
@@ -49,20 +50,20 @@ struct Purpose {
     name: DnsName,
     config: Option<NodeConfig>,
     founding: Option<Founding>,
+    metadata: Metadata,
 }
 
 fn bring_up(images: &BakedImages) -> Result<(), Reported> {
-    let Purpose { name, config, founding } = step("metadata", learn_purpose)?;
+    let Purpose { name, config, founding, metadata } = step("metadata", learn_purpose)?;
+    step("host", |step| host::set_up(step, &metadata, &name))?;
     let Some(config) = config else {
         return step(LAST_STEP, |step| {
             step.note("the user-data has no `kimg:` key, so this machine joins no cluster");
-            host::set_name(&name)
+            Ok(())
         });
     };
-    let link = step("network", |step| {
-        host::set_name(&name)?;
-        step.wait(|| host::find_among(&config.cluster.control_plane))
-    })?;
+    let link =
+        step("network", |step| step.wait(|| host::find_among(&config.cluster.control_plane)))?;
     let record = |founding| Record {
         version: Version,
         name: name.clone(),
@@ -82,8 +83,15 @@ fn bring_up(images: &BakedImages) -> Result<(), Reported> {
         let pause_image =
             pause_image.context("no baked image is called `pause`: add one to the recipe")?;
         let (address, in_container) = (link.address, system::in_container());
-        let node =
-            Node { name: &name, address, config: &config, founding, pause_image, in_container };
+        let node = Node {
+            name: &name,
+            address,
+            config: &config,
+            founding,
+            pause_image,
+            in_container,
+            metadata: &metadata,
+        };
         configure(&node).map(|api| (node, api))
     })?;
     step("etcd", |step| {
@@ -101,20 +109,23 @@ fn bring_up(images: &BakedImages) -> Result<(), Reported> {
 fn learn_purpose(step: &Step) -> Result<Purpose> {
     let founding = match Record::load()? {
         Some(Record { name, config, founding, .. }) if founding.complete => {
-            return Ok(Purpose { name, config: Some(config), founding: Some(founding) });
+            let metadata = metadata::obtain(step, true)?;
+            return Ok(Purpose { name, config: Some(config), founding: Some(founding), metadata });
         }
         record => record.map(|record| record.founding),
     };
-    let metadata = step.wait(metadata::find)?;
-    for key in &metadata.user_data.ignored {
-        step.note(&format!("the cloud-config key `{key}` is not supported, and has no effect"));
-    }
-    let config = metadata.user_data.kimg;
+    let metadata = metadata::obtain(step, false)?;
+    let config = metadata.user_data.kimg.clone();
     ensure!(
         config.is_none() || Path::new(KUBELET).exists(),
         "the user-data describes a cluster, but this image has no {KUBELET}: extend kimg:lab"
     );
-    Ok(Purpose { name: metadata.hostname.map_or_else(host::default_name, Ok)?, config, founding })
+    Ok(Purpose {
+        name: metadata.name().map_or_else(host::default_name, Ok)?,
+        config,
+        founding,
+        metadata,
+    })
 }
 
 fn configure(node: &Node) -> Result<Api> {

@@ -73,6 +73,10 @@ impl FromStr for Verity {
 /// Where the node's state is mounted: its partition, or a folder that a container is given.
 pub const STATE: &str = "/run/kimg/state";
 
+/// The folders that take writes, besides `/var`. Only what was changed is kept, so a newer image
+/// shows through everywhere else.
+pub const OVERLAID: [&str; 7] = ["/etc", "/opt", "/usr/local", "/root", "/home", "/mnt", "/srv"];
+
 /// A NoCloud seed as a folder, for nodes that have no disk to carry one.
 pub const SEED_FOLDER: &str = "/run/kimg/seed";
 

@@ -9,6 +9,7 @@ use kimg_firstboot::pki::{Authority, Identity, Key, Subject};
 use time::{Duration, OffsetDateTime};
 
 use crate::etcd::founding::Founding;
+use crate::metadata::Metadata;
 use crate::system::{self, PRIVATE, PUBLIC};
 use crate::template::{self, Values};
 use crate::{etcd, kube, registry, services};
@@ -24,6 +25,7 @@ pub struct Node<'a> {
     pub founding: Founding,
     pub pause_image: &'a str,
     pub in_container: bool,
+    pub metadata: &'a Metadata,
 }
 
 impl Node<'_> {

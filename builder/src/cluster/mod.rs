@@ -8,7 +8,6 @@ use std::io::Write;
 use std::path::PathBuf;
 
 use anyhow::Result;
-use kimg_firstboot::config::user_data::UserData;
 use kimg_firstboot::config::{Endpoint, NodeConfig, Role, Secrets, Settings, Version};
 use kimg_firstboot::kubeconfig::{ADMINS, Kubeconfig};
 use kimg_firstboot::pki::{Key, Subject};
@@ -86,7 +85,7 @@ pub fn run(command: Command) -> Result<()> {
                      start it; if one should, add --found-until TIME"
                 );
             }
-            UserData { kimg: Some(config), ..UserData::default() }.render()?
+            kimg_firstboot::config::user_data::render(&config)?
         }
         Command::Kubeconfig { cluster, user, days, server } => {
             let (mut settings, secrets) = cluster.open()?;

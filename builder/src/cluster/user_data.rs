@@ -1,19 +1,25 @@
 //! User-data as the operator's tools see it.
 
+use std::io::Read;
 use std::path::Path;
 
 use anyhow::Result;
-use kimg_firstboot::config::user_data::UserData;
-pub use kimg_firstboot::config::user_data::is_cloud_config;
+use kimg_firstboot::config::user_data::{MAX_UNPACKED, UserData};
 use serde_json::{Value, json};
 
 use crate::problem::Problem;
-use crate::toml_file;
+
+/// A file's bytes, or enough of them to show that it is too large for a node.
+pub fn read(path: &Path) -> Result<Vec<u8>> {
+    let mut bytes = Vec::new();
+    fs_err::File::open(path)?.take(MAX_UNPACKED as u64 + 1).read_to_end(&mut bytes)?;
+    Ok(bytes)
+}
 
 /// Errors give a line's number but never show it, since it may be part of a key.
-pub fn read(path: &Path) -> Result<UserData> {
-    UserData::parse(toml_file::read(path)?.text.as_bytes()).map_err(|error| {
-        let hint = "correct it, or print it again with `kimg cluster user-data`";
+pub fn parse(path: &Path, bytes: &[u8]) -> Result<UserData> {
+    UserData::parse(bytes).map_err(|error| {
+        let hint = "correct it; `kimg cluster user-data` prints the `kimg:` key again";
         Problem::new(format!("{}: {error:#}", path.display())).hint(hint).into()
     })
 }
@@ -24,6 +30,5 @@ pub fn meaning(user_data: &UserData) -> Result<Value> {
     if let Some(config) = &user_data.kimg {
         meaning["kimg"]["secrets"] = json!({ "ca": config.secrets.ca.certificate.fingerprint()? });
     }
-    meaning["ignored"] = json!(user_data.ignored);
     Ok(meaning)
 }

@@ -5,7 +5,7 @@ use std::net::Ipv4Addr;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Result, bail};
-use kimg_firstboot::config::user_data::UserData;
+use kimg_firstboot::config::user_data::{self, UserData};
 use kimg_firstboot::config::{Endpoint, Host, NodeConfig, Secrets, Settings};
 use time::{Duration, OffsetDateTime};
 
@@ -44,18 +44,18 @@ impl Lab {
         let node = Node { folder: folder.join(&name), name, address: FIRST_ADDRESS };
         let mut lab = Self { folder: folder.into(), node, api_port, environment: Vec::new() };
 
-        let user_data = args.user_data.as_deref().map(cluster::user_data::read).transpose()?;
-        let mut user_data = user_data.unwrap_or_default();
-        for key in &user_data.ignored {
-            eprintln!("note: the cloud-config key `{key}` is not supported, and has no effect");
+        let (mut seed, mut given) = (Vec::new(), UserData::default());
+        if let Some(path) = &args.user_data {
+            seed = cluster::user_data::read(path)?;
+            given = cluster::user_data::parse(path, &seed)?;
         }
         let settings = args.cluster.as_deref().map(cluster::file::read).transpose()?;
-        if kubectl.is_some() || settings.is_some() || user_data.kimg.is_some() {
-            let config = lab.config(user_data.kimg, settings)?;
+        if kubectl.is_some() || settings.is_some() || given.kimg.is_some() {
+            let config = lab.config(given.kimg, settings)?;
             lab.equip_command(&config, kubectl)?;
-            user_data.kimg = Some(config);
+            seed = user_data::followed_by(&seed, &user_data::render(&config)?).into();
         }
-        lab.node.write_seed(&user_data)?;
+        lab.node.write_seed(&seed)?;
         Ok(lab)
     }
 
@@ -111,14 +111,14 @@ impl Lab {
 }
 
 impl Node {
-    fn write_seed(&self, user_data: &UserData) -> Result<()> {
+    fn write_seed(&self, user_data: &[u8]) -> Result<()> {
         let (seed, name) = (self.folder.join("seed"), &self.name);
         fs_err::create_dir_all(&seed)?;
         fs_err::write(
             seed.join("meta-data"),
             format!("instance-id: {name}\nlocal-hostname: {name}\n"),
         )?;
-        Ok(fs_err::write(seed.join("user-data"), user_data.render()?)?)
+        Ok(fs_err::write(seed.join("user-data"), user_data)?)
     }
 
     pub fn mac_address(&self) -> String {

@@ -5,15 +5,12 @@ use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
 
 use anyhow::Result;
-use kimg_firstboot::layout::STATE;
+use kimg_firstboot::layout::{OVERLAID, STATE};
 use nix::mount::MsFlags;
 
 use super::{mount, remount};
 use crate::step::Step;
 use crate::system;
-
-/// Here only what was changed is kept, so a newer image shows through everywhere else.
-const OVERLAID: [&str; 5] = ["/etc", "/opt", "/usr/local", "/root", "/home"];
 
 /// The package list describes the image, so it must never be a copy from an older one.
 const PACKAGE_LIST: &str = "/var/lib/dpkg";

@@ -1,9 +1,13 @@
 //! The node config: all that user-data tells a node about its cluster.
 
+pub mod cloud;
 mod names;
+pub mod network;
+mod refusal;
 mod secrets;
 mod settings;
 pub mod user_data;
+pub mod yaml;
 
 use std::fmt;
 
@@ -11,6 +15,7 @@ use serde::{Deserialize, Serialize};
 use time::OffsetDateTime;
 
 pub use names::{DnsName, Endpoint, Host};
+pub use refusal::Refusal;
 pub use secrets::Secrets;
 pub use settings::{API_PORT, Cni, Component, Flags, Invalid, NODE_PREFIX, Settings};
 

@@ -39,6 +39,11 @@ impl DnsName {
     pub fn as_str(&self) -> &str {
         &self.0
     }
+
+    /// The name without its domain.
+    pub fn first_label(&self) -> Self {
+        Self(self.0.split('.').next().unwrap_or_default().into())
+    }
 }
 
 impl FromStr for DnsName {

@@ -29,11 +29,14 @@ pub fn register(api: &Api, node: &Node) -> Result<Ipv4Net> {
         Some(subnet) => subnet.parse()?,
         None => Ipv4Net::new(node.config.cluster.pod_range.network(), NODE_PREFIX)?,
     };
+    // The kubelet sets this only on a Node that it registers itself, and it can never change.
+    let provider_id = known["spec"]["providerID"].as_str();
+    let provider_id = provider_id.or(node.metadata.instance.provider_id.as_deref());
     api.apply(&json!({
         "apiVersion": "v1",
         "kind": "Node",
         "metadata": { "name": node.name, "labels": { "node-role.kubernetes.io/control-plane": "" } },
-        "spec": { "podCIDR": subnet, "podCIDRs": [subnet] },
+        "spec": { "podCIDR": subnet, "podCIDRs": [subnet], "providerID": provider_id },
     }))?;
     Ok(subnet)
 }

@@ -35,6 +35,10 @@ fn kubelet(plan: &mut Plan, node: &Node) {
         .flag("node-ip", node.address)
         .flag("tls-cert-file", serving.certificate)
         .flag("tls-private-key-file", serving.key);
+    let labels = node.metadata.labels().into_iter().map(|(key, value)| format!("{key}={value}"));
+    plan.command(Component::Kubelet)
+        .flag("node-labels", labels.collect::<Vec<_>>().join(","))
+        .flag("provider-id", node.metadata.instance.provider_id.as_deref().unwrap_or_default());
 }
 
 fn kube_proxy(plan: &mut Plan, node: &Node) {

@@ -1,6 +1,17 @@
-//! The machine's name and address.
+//! The machine: its name and address here, and in the modules all else that metadata sets.
 
-use std::net::Ipv4Addr;
+mod accounts;
+mod files;
+mod firewall;
+mod identity;
+mod mounts;
+pub mod network;
+mod once;
+mod scripts;
+mod set_up;
+mod volumes;
+
+use std::net::{IpAddr, Ipv4Addr};
 
 use anyhow::{Context, Result};
 use ipnet::Ipv4Net;
@@ -8,6 +19,7 @@ use kimg_firstboot::config::{DnsName, Host};
 
 use crate::step::Poll;
 use crate::system::{self, PUBLIC};
+pub use set_up::set_up;
 
 /// The one address that etcd, the API server and the kubelet all use.
 #[derive(Clone, Debug)]
@@ -23,7 +35,7 @@ pub fn default_name() -> Result<DnsName> {
 }
 
 /// systemd-resolved answers for this name by itself, so `/etc/hosts` can stay the image's.
-pub fn set_name(name: &DnsName) -> Result<()> {
+fn set_name(name: &DnsName) -> Result<()> {
     nix::unistd::sethostname(name.as_str()).context("cannot set the host name")?;
     system::write("/etc/hostname", format!("{name}\n"), PUBLIC)
 }
@@ -49,15 +61,19 @@ pub fn find_among(hosts: &[Host]) -> Result<Poll<Link>> {
     })
 }
 
-/// A static program cannot load the image's name services, so `getent` is asked.
 fn resolve(host: &Host) -> Vec<Ipv4Addr> {
-    match host {
-        Host::Address(address) => vec![*address],
-        Host::Name(name) => {
-            let answer = system::run("getent", &["ahostsv4", name.as_str()]).unwrap_or_default();
-            answer.split_whitespace().filter_map(|word| word.parse().ok()).collect()
-        }
+    let only_v4 = |address| if let IpAddr::V4(address) = address { Some(address) } else { None };
+    look_up(&host.to_string()).into_iter().filter_map(only_v4).collect()
+}
+
+/// A static program cannot load the image's name services, so `getent` is asked.
+pub fn look_up(host: &str) -> Vec<IpAddr> {
+    if let Ok(address) = host.parse() {
+        return vec![address];
     }
+    let answer = system::run("getent", &["ahosts", "--", host]).unwrap_or_default();
+    let lines = answer.lines().filter(|line| line.contains("STREAM"));
+    lines.filter_map(|line| line.split(' ').next()?.parse().ok()).collect()
 }
 
 /// Without a default route, the kernel would refuse the node's own connections to Services before
@@ -73,4 +89,8 @@ pub fn route_services(range: Ipv4Net, link: &Link) -> Result<()> {
 pub fn has_resolver() -> Result<bool> {
     let file = system::read_if_present("/run/systemd/resolve/resolv.conf")?.unwrap_or_default();
     Ok(file.split(|&byte| byte == b'\n').any(|line| line.starts_with(b"nameserver")))
+}
+
+fn digest(text: &str) -> Vec<u8> {
+    ring::digest::digest(&ring::digest::SHA256, text.as_bytes()).as_ref().into()
 }

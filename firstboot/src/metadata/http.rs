@@ -1,0 +1,106 @@
+//! Single requests to a metadata service, or for an `#include`.
+
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Context, Result, bail};
+use kimg_firstboot::config::user_data::MAX_UNPACKED;
+use ureq::config::Config;
+use ureq::http::{Request, StatusCode, Uri};
+use ureq::tls::{PemItem, RootCerts, TlsConfig, parse_pem};
+use ureq::unversioned::resolver::{ResolvedSocketAddrs, Resolver};
+use ureq::unversioned::transport::{DefaultConnector, NextTimeout};
+
+use crate::system;
+
+const TRUSTED: &str = "/etc/ssl/certs/ca-certificates.crt";
+
+pub enum Reply {
+    Found(Vec<u8>),
+    Absent,
+    /// Worth asking again, for this reason.
+    Unavailable(String),
+}
+
+pub struct Url(Uri);
+
+impl Url {
+    pub fn parse(text: &str) -> Result<Self> {
+        let uri = text.parse::<Uri>().ok().filter(|uri| uri.host().is_some());
+        uri.map(Self).context("the URL is malformed")
+    }
+
+    /// All that may be shown of it, since a path or a query can be a credential.
+    pub fn host(&self) -> &str {
+        self.0.host().unwrap_or_default()
+    }
+
+    pub fn addresses(&self) -> Vec<SocketAddr> {
+        addresses_of(&self.0)
+    }
+
+    /// A request with headers follows no redirect, which would hand a token to another host.
+    pub fn send(&self, method: &str, headers: &[(&str, &str)]) -> Result<Reply> {
+        let config = crate::kube::api::client()
+            .timeout_connect(Some(Duration::from_secs(3)))
+            .timeout_global(Some(Duration::from_secs(60)))
+            .max_redirects(if headers.is_empty() { 5 } else { 0 })
+            .tls_config(tls()?);
+        let agent = ureq::Agent::with_parts(config.build(), DefaultConnector::new(), Getent);
+        let request = Request::builder().method(method).uri(&self.0);
+        let request = headers.iter().fold(request, |it, (name, value)| it.header(*name, *value));
+        let response = match method {
+            "GET" => agent.run(request.body(())?),
+            _ => agent.run(request.body("")?),
+        };
+        let reply = response.and_then(|mut response| match response.status() {
+            StatusCode::OK => {
+                let body = response.body_mut().with_config().limit(MAX_UNPACKED as u64);
+                body.read_to_vec().map(Reply::Found)
+            }
+            StatusCode::NOT_FOUND => Ok(Reply::Absent),
+            status => Ok(Reply::Unavailable(status.to_string())),
+        });
+        match reply {
+            Err(ureq::Error::BodyExceedsLimit(_)) => bail!("{} sent over 4 MiB", self.host()),
+            Err(ureq::Error::BadUri(_)) => bail!("{} redirects to a malformed URL", self.host()),
+            Err(error) => Ok(Reply::Unavailable(error.to_string())),
+            Ok(reply) => Ok(reply),
+        }
+    }
+}
+
+fn tls() -> Result<TlsConfig> {
+    let bundle = system::read_if_present(TRUSTED)?.unwrap_or_default();
+    let roots = parse_pem(&bundle).filter_map(|item| match item {
+        Ok(PemItem::Certificate(certificate)) => Some(certificate),
+        _ => None,
+    });
+    #[allow(deprecated, reason = "ring has no post-quantum key exchange")]
+    let provider = Arc::new(rustls::crypto::ring::default_provider());
+    let config = TlsConfig::builder().unversioned_rustls_crypto_provider(provider);
+    Ok(config.root_certs(RootCerts::from(roots)).build())
+}
+
+fn addresses_of(uri: &Uri) -> Vec<SocketAddr> {
+    let host = uri.host().unwrap_or_default().trim_matches(['[', ']']);
+    let port = uri.port_u16().unwrap_or(if uri.scheme_str() == Some("https") { 443 } else { 80 });
+    crate::host::look_up(host).into_iter().map(|address| (address, port).into()).collect()
+}
+
+#[derive(Debug)]
+struct Getent;
+
+impl Resolver for Getent {
+    fn resolve(
+        &self,
+        uri: &Uri,
+        _: &Config,
+        _: NextTimeout,
+    ) -> Result<ResolvedSocketAddrs, ureq::Error> {
+        let mut found = self.empty();
+        addresses_of(uri).into_iter().take(8).for_each(|address| found.push(address));
+        if found.is_empty() { Err(ureq::Error::HostNotFound) } else { Ok(found) }
+    }
+}
