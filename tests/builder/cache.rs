@@ -131,7 +131,9 @@ fn a_folder_with_the_clusters_secrets_is_refused() {
     project.shell("rm files/cluster.secrets");
     project.write("files/deep/seed", user_data);
     project.refuse("build", &["deep/seed holds a cluster's secrets"]);
-    project.shell("rm files/deep/seed");
+    project.shell("gzip <files/deep/seed | base64 >files/deep/packed; rm files/deep/seed");
+    project.refuse("build", &["deep/packed holds a cluster's secrets"]);
+    project.shell("rm files/deep/packed");
     project.write("files/admin", kubeconfig);
     project.refuse("build", &["admin holds a cluster's secrets"]);
     assert_eq!(project.shell("grep -rl 'PRIVATE KEY' store out || true"), "");
