@@ -6,6 +6,7 @@ use std::path::Path;
 use anyhow::Result;
 use kimg_firstboot::config::user_data::{MAX_UNPACKED, UserData};
 use serde_json::{Value, json};
+use time::UtcOffset;
 
 use crate::problem::Problem;
 
@@ -26,7 +27,11 @@ pub fn parse(path: &Path, bytes: &[u8]) -> Result<UserData> {
 
 /// What it means to a node. The CA's fingerprint stands for the secrets.
 pub fn meaning(user_data: &UserData) -> Result<Value> {
-    let mut meaning = serde_json::to_value(user_data)?;
+    let mut user_data = user_data.clone();
+    if let Some(config) = &mut user_data.kimg {
+        config.found_until = config.found_until.to_offset(UtcOffset::UTC);
+    }
+    let mut meaning = serde_json::to_value(&user_data)?;
     if let Some(config) = &user_data.kimg {
         meaning["kimg"]["secrets"] = json!({ "ca": config.secrets.ca.certificate.fingerprint()? });
     }
