@@ -88,6 +88,8 @@ impl Bench {
 
     fn boot_until(&self, disks: &[&str], last_line: &str) -> String {
         let mut qemu = qemu::machine(self.folder.path(), disks, Accelerator::Tcg).unwrap();
+        // With two, QEMU before 8.1 now and then runs code that the kernel has since patched.
+        qemu.args(["-smp", "1"]);
         let mut qemu = qemu.stdout(Stdio::piped()).spawn().unwrap();
         let (sender, lines) = mpsc::channel();
         let mut serial = console::lines(qemu.stdout.take().unwrap());

@@ -132,5 +132,8 @@ fn fatal_kernel_message(line: &str) -> Option<&'static str> {
     if line.contains("verity: ") && line.ends_with("is corrupted") {
         return Some("dm-verity found its root altered");
     }
+    if line.contains("Oops: int3") {
+        return Some("its kernel hit a rare race in QEMU before 8.1: try again, or upgrade QEMU");
+    }
     line.contains("Kernel panic - ").then_some("its kernel panicked")
 }

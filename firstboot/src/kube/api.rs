@@ -63,8 +63,17 @@ impl Api {
     pub fn apply(&self, object: &Value) -> Result<Value> {
         let path = path_of(object).context("an object lacks its apiVersion, kind or name")?;
         let url = format!("{path}?fieldManager=kimg&force=true");
-        let reply = self.send("PATCH", &url, &object.to_string())?;
-        object_in(reply).with_context(|| format!("cannot apply {path}"))
+        let attempt = || self.send("PATCH", &url, &object.to_string());
+        // A server that has just started may be swamped, and applying twice does no harm.
+        let mut reply = attempt();
+        for seconds in [1, 2, 4, 8] {
+            if reply.as_ref().is_ok_and(|(status, _)| !status.is_server_error() && *status != 429) {
+                break;
+            }
+            std::thread::sleep(Duration::from_secs(seconds));
+            reply = attempt();
+        }
+        object_in(reply?).with_context(|| format!("cannot apply {path}"))
     }
 
     fn send(&self, method: &str, path: &str, body: &str) -> Result<(StatusCode, String)> {
