@@ -100,7 +100,8 @@ fn without_a_pod_network_the_api_is_up_for_installing_one() {
 #[test]
 fn listeners_authenticate_and_secrets_stay_secret() {
     let node = Node::container(LAB, &[]);
-    let expected = ["*:10250", "*:10256", "*:6443", "10.0.2.15:2379", "10.0.2.15:2380"];
+    let expected =
+        ["*:10250", "*:10256", "*:6443", "0.0.0.0:811", "10.0.2.15:2379", "10.0.2.15:2380"];
     node.eventually(|| {
         let sockets = node.shell("ss -Hltun");
         let addresses = sockets.lines().filter_map(|line| line.split_whitespace().nth(4));

@@ -16,6 +16,7 @@ mod recipe;
 pub mod run;
 mod secrets;
 mod site;
+mod socks;
 mod source;
 mod store;
 mod toml_file;

@@ -16,5 +16,8 @@ fn show_in(file: &[u8]) -> bool {
     let text = String::from_utf8_lossy(file);
     text[..text.floor_char_boundary(200)].contains(MARKER)
         || text.contains("kimg:") && text.contains("PRIVATE KEY-----")
+        || text.contains("kimg:")
+            && text.contains("join_token: ")
+            && text.contains("CERTIFICATE-----")
         || text.contains("client-key-data") && text.contains(ENCODED_PEM)
 }

@@ -3,6 +3,7 @@
 use base64::prelude::{BASE64_STANDARD, Engine};
 use serde_json::{Value, json};
 
+use crate::config::JoinToken;
 use crate::pki::{Certificate, Identity};
 
 /// The group that a binding makes cluster administrators. Unlike `system:masters`, it can be revoked.
@@ -10,7 +11,7 @@ pub const ADMINS: &str = "kimg:admins";
 
 pub struct Kubeconfig<'a> {
     pub cluster: &'a str,
-    pub server: &'a str,
+    pub server: String,
     pub ca: &'a Certificate,
 }
 
@@ -27,6 +28,10 @@ impl Kubeconfig<'_> {
     /// One that names its credentials' files, which clients read again when they change.
     pub fn referring(&self, user: &str, certificate: &str, key: &str) -> String {
         self.render(user, json!({ "client-certificate": certificate, "client-key": key }))
+    }
+
+    pub fn with_token(&self, user: &str, token: &JoinToken) -> String {
+        self.render(user, json!({ "token": token.text() }))
     }
 
     fn render(&self, user: &str, credentials: Value) -> String {

@@ -1,7 +1,11 @@
-//! What a node and the builder share: an image's layout, the node config, the PKI and the console.
+//! What a node and the builder share: an image's layout, the node config, the PKI, the console and
+//! the agents' API.
 
 pub mod config;
 pub mod kubeconfig;
 pub mod layout;
 pub mod pki;
 pub mod progress;
+pub mod remote;
+pub mod splice;
+pub mod standing;

@@ -1,8 +1,9 @@
-//! Certificate authorities and what they issue. Every key is ECDSA P-256.
+//! Certificate authorities and what they issue. Every generated key is ECDSA P-256.
 
 use std::fmt;
 
 use anyhow::{Context, Result, ensure};
+use base64::prelude::{BASE64_STANDARD, Engine};
 use rcgen::ExtendedKeyUsagePurpose::{ClientAuth, ServerAuth};
 use rcgen::{
     BasicConstraints, CertificateParams, DistinguishedName, DnType, IsCa, Issuer, KeyPair,
@@ -10,8 +11,8 @@ use rcgen::{
 };
 use ring::digest::{SHA256, digest};
 use ring::rand::{SecureRandom, SystemRandom};
-use rustls::pki_types::CertificateDer;
 use rustls::pki_types::pem::PemObject;
+use rustls::pki_types::{CertificateDer, PrivateKeyDer};
 use serde::{Deserialize, Serialize};
 use time::{Duration, OffsetDateTime};
 
@@ -33,6 +34,17 @@ pub struct Key(String);
 impl Key {
     pub fn generate() -> Result<Self> {
         Ok(Self(KeyPair::generate()?.serialize_pem()))
+    }
+
+    /// The Ed25519 key that `seed` stands for.
+    pub(crate) fn from_seed(seed: [u8; 32]) -> Self {
+        const PKCS8: &[u8] = b"\x30\x2e\x02\x01\x00\x30\x05\x06\x03\x2b\x65\x70\x04\x22\x04\x20";
+        let body = BASE64_STANDARD.encode([PKCS8, &seed].concat());
+        Self(format!("-----BEGIN {0}-----\n{body}\n-----END {0}-----\n", "PRIVATE KEY"))
+    }
+
+    pub(crate) fn der(&self) -> PrivateKeyDer<'static> {
+        PrivateKeyDer::Pkcs8(self.pair().serialize_der().into())
     }
 
     pub fn pem(&self) -> &str {
@@ -77,7 +89,7 @@ impl Certificate {
         Ok(format!("sha256:{}", hex::encode(digest(&SHA256, &self.der()?))))
     }
 
-    fn der(&self) -> Result<CertificateDer<'static>> {
+    pub(crate) fn der(&self) -> Result<CertificateDer<'static>> {
         CertificateDer::from_pem_slice(self.0.as_bytes()).ok().context("not a certificate")
     }
 }
@@ -114,6 +126,10 @@ impl Subject {
 
 pub type Validity = std::ops::Range<OffsetDateTime>;
 
+/// From 1970 into the next century.
+pub const ALWAYS: Validity = OffsetDateTime::UNIX_EPOCH
+    ..OffsetDateTime::UNIX_EPOCH.saturating_add(Duration::days(200 * 365));
+
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Authority {
@@ -125,8 +141,11 @@ pub struct Authority {
 
 impl Authority {
     pub fn generate(name: &str, now: OffsetDateTime) -> Result<Self> {
-        let key = Key::generate()?;
-        let mut params = params(name, None, now - CLOCK_SKEW..now + AUTHORITY_LIFETIME);
+        Self::with_key(name, Key::generate()?, now - CLOCK_SKEW..now + AUTHORITY_LIFETIME)
+    }
+
+    pub(crate) fn with_key(name: &str, key: Key, validity: Validity) -> Result<Self> {
+        let mut params = params(name, None, validity);
         params.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
         params.key_usages.push(KeyUsagePurpose::KeyCertSign);
         let certificate = Certificate(params.self_signed(&key.pair())?.pem());

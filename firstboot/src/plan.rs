@@ -3,12 +3,11 @@
 use std::collections::BTreeMap;
 use std::net::Ipv4Addr;
 
-use anyhow::Result;
-use kimg_firstboot::config::{Component, DnsName, NodeConfig, Secrets};
+use anyhow::{Context, Result};
+use kimg_firstboot::config::{Component, DnsName, Invitation, NodeConfig, Secrets};
 use kimg_firstboot::pki::{Authority, Identity, Key, Subject};
 use time::{Duration, OffsetDateTime};
 
-use crate::etcd::founding::Founding;
 use crate::metadata::Metadata;
 use crate::system::{self, PRIVATE, PUBLIC};
 use crate::template::{self, Values};
@@ -22,7 +21,6 @@ pub struct Node<'a> {
     pub name: &'a DnsName,
     pub address: Ipv4Addr,
     pub config: &'a NodeConfig,
-    pub founding: Founding,
     pub pause_image: &'a str,
     pub in_container: bool,
     pub metadata: &'a Metadata,
@@ -31,13 +29,21 @@ pub struct Node<'a> {
 impl Node<'_> {
     /// Whether this is the only control plane, so that elections are a waste of time.
     pub fn is_alone(&self) -> bool {
-        self.config.cluster.control_plane.len() == 1
+        self.config.role.secrets().is_some() && self.config.cluster.control_plane.len() == 1
     }
 
     pub fn own_hosts(&self) -> Vec<String> {
         [self.name.as_str(), &self.address.to_string(), "localhost", "127.0.0.1"]
             .map(String::from)
             .into()
+    }
+
+    pub fn labels(&self) -> BTreeMap<String, String> {
+        let of_platform =
+            self.metadata.labels().into_iter().map(|(key, value)| (key.into(), value));
+        of_platform
+            .chain(self.config.pool().into_iter().flat_map(|pool| pool.labels.clone()))
+            .collect()
     }
 
     pub fn values(&self) -> Values {
@@ -50,11 +56,6 @@ impl Node<'_> {
             ("pause_image", self.pause_image.into()),
             ("baked_images", registry::ADDRESS.into()),
         ])
-    }
-
-    /// A certificate for the agent's own use or an administrator's, under a key that is never reused.
-    pub fn identity(&self, subject: &Subject) -> Result<Identity> {
-        issue(&self.config.secrets, Ca::Kubernetes, subject, Key::generate()?)
     }
 }
 
@@ -104,16 +105,21 @@ pub enum Content {
 }
 
 #[derive(Default)]
-pub struct CommandLine(BTreeMap<String, String>);
+pub struct CommandLine {
+    flags: BTreeMap<String, String>,
+    pub environment: BTreeMap<String, String>,
+}
 
 impl CommandLine {
     pub fn flag(&mut self, name: &str, value: impl ToString) -> &mut Self {
-        self.0.insert(name.into(), value.to_string());
+        self.flags.insert(name.into(), value.to_string());
         self
     }
 
-    fn arguments(&self) -> Vec<String> {
-        self.0.iter().map(|(name, value)| format!("--{name}={value}")).collect()
+    fn invocation(&self) -> services::Invocation {
+        let arguments =
+            self.flags.iter().map(|(name, value)| format!("--{name}={value}")).collect();
+        services::Invocation { arguments, environment: self.environment.clone() }
     }
 }
 
@@ -125,15 +131,27 @@ pub struct Plan {
 }
 
 impl Plan {
-    pub fn new(node: &Node) -> Self {
+    pub fn control_plane(node: &Node, secrets: &Secrets, member: &etcd::Launch) -> Self {
         let mut plan = Self::default();
-        etcd::plan(&mut plan, node);
-        kube::control_plane::plan(&mut plan, node);
-        kube::worker::plan(&mut plan, node);
+        etcd::plan(&mut plan, node, member);
+        kube::control_plane::plan(&mut plan, node, secrets);
+        kube::worker::plan_own_certificates(&mut plan, node);
+        plan.finish(node)
+    }
+
+    pub fn worker(node: &Node, invitation: &Invitation) -> Self {
+        let mut plan = Self::default();
+        kube::worker::plan_bootstrap(&mut plan, node, invitation);
+        plan.finish(node)
+    }
+
+    /// Adds what every node runs, and last the user's flags.
+    fn finish(mut self, node: &Node) -> Self {
+        kube::worker::plan(&mut self, node);
         for (component, flags) in &node.config.cluster.flags {
-            plan.command(*component).0.extend(flags.0.clone());
+            self.command(*component).flags.extend(flags.0.clone());
         }
-        plan
+        self
     }
 
     /// Adds a file, and returns its path.
@@ -167,17 +185,18 @@ impl Plan {
             }
         }
         for (pair, ca, subject) in &self.certificates {
-            let identity = issue(&node.config.secrets, *ca, subject, key_at(&pair.key)?)?;
+            let secrets = node.config.role.secrets().context("a worker signs nothing")?;
+            let identity = issue(secrets, *ca, subject, key_at(&pair.key)?)?;
             system::write(&pair.certificate, identity.certificate.pem(), PUBLIC)?;
         }
         for (component, command) in &self.commands {
-            services::set_arguments(*component, &command.arguments())?;
+            services::set_invocation(*component, &command.invocation())?;
         }
         Ok(())
     }
 }
 
-fn issue(secrets: &Secrets, ca: Ca, subject: &Subject, key: Key) -> Result<Identity> {
+pub fn issue(secrets: &Secrets, ca: Ca, subject: &Subject, key: Key) -> Result<Identity> {
     let validity = secrets.validity(OffsetDateTime::now_utc(), CERTIFICATE_LIFETIME);
     ca.of(secrets).issue(subject, key, validity)
 }

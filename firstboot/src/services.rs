@@ -3,6 +3,7 @@
 //! Their units are fixed files that run `kimg-firstboot exec COMPONENT`. Arguments thus never pass
 //! through systemd's quoting, and no reload is needed.
 
+use std::collections::BTreeMap;
 use std::convert::Infallible;
 use std::os::unix::process::CommandExt;
 use std::process::Command;
@@ -10,6 +11,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail};
 use kimg_firstboot::config::Component;
+use serde::{Deserialize, Serialize};
 
 use crate::step::{Poll, Step};
 use crate::system::{self, PRIVATE};
@@ -21,13 +23,21 @@ fn arguments_file(component: &str) -> String {
     format!("/run/kimg/arguments/{component}.json")
 }
 
-pub fn set_arguments(component: Component, arguments: &[String]) -> Result<()> {
-    system::write(arguments_file(&component.to_string()), serde_json::to_vec(arguments)?, PRIVATE)
+#[derive(Serialize, Deserialize)]
+pub struct Invocation {
+    pub arguments: Vec<String>,
+    pub environment: BTreeMap<String, String>,
+}
+
+pub fn set_invocation(component: Component, invocation: &Invocation) -> Result<()> {
+    system::write(arguments_file(&component.to_string()), serde_json::to_vec(invocation)?, PRIVATE)
 }
 
 pub fn exec(component: &str) -> Result<Infallible> {
-    let arguments: Vec<String> = serde_json::from_slice(&fs_err::read(arguments_file(component))?)?;
-    Err(Command::new(component).args(arguments).exec()).context(format!("cannot run {component}"))
+    let Invocation { arguments, environment } =
+        serde_json::from_slice(&fs_err::read(arguments_file(component))?)?;
+    Err(Command::new(component).args(arguments).envs(environment).exec())
+        .context(format!("cannot run {component}"))
 }
 
 fn systemctl(arguments: &[&str], components: &[Component]) -> Result<String> {
@@ -88,9 +98,27 @@ fn keeps_exiting(state: &str) -> bool {
 }
 
 fn show_log(step: &Step, component: Component) -> Result<()> {
-    let unit = format!("_SYSTEMD_UNIT={component}.service");
-    step.log(&system::run("journalctl", &["--boot", "--lines=20", "--output=cat", &unit])?);
+    step.log(&read_journal(&format!("_SYSTEMD_UNIT={component}.service"), 20, "cat")?);
     Ok(())
+}
+
+/// The end of a component's journal for this boot, or of the agent's.
+pub fn journal(component: Option<Component>, lines: u32) -> Result<String> {
+    let unit = component.map_or("kimg-firstboot".into(), |component| component.to_string());
+    read_journal(&format!("--unit={unit}.service"), lines, "short-iso")
+}
+
+fn read_journal(filter: &str, lines: u32, format: &str) -> Result<String> {
+    system::run(
+        "journalctl",
+        &["--boot", "--lines", &lines.to_string(), "--output", format, filter],
+    )
+}
+
+pub fn first_stopped(components: &[Component]) -> Result<Option<Component>> {
+    let states = systemctl(&["show", "--value", "--property=SubState"], components)?;
+    let mut states = components.iter().zip(states.split_whitespace());
+    Ok(states.find(|(_, state)| *state != "running").map(|(component, _)| *component))
 }
 
 #[cfg(test)]

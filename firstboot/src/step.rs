@@ -3,11 +3,12 @@
 use std::fs::OpenOptions;
 use std::io::Write;
 use std::os::unix::fs::OpenOptionsExt;
+use std::sync::Mutex;
 use std::thread::sleep;
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
-use kimg_firstboot::progress::{Event, Kind};
+use kimg_firstboot::progress::{Event, Kind, LAST_STEP};
 use nix::fcntl::OFlag;
 
 use crate::system;
@@ -23,6 +24,20 @@ pub enum Poll<T> {
 }
 
 pub struct Step(&'static str);
+
+/// The latest news of the latest step, which the console may not have been told.
+static LATEST: Mutex<Option<Event>> = Mutex::new(None);
+
+/// Where the boot is, unless it has ended well.
+pub fn unfinished() -> Option<String> {
+    let Event { step, kind, text } = LATEST.lock().unwrap().clone()?;
+    match kind {
+        Kind::Done if step == LAST_STEP => None,
+        Kind::Waiting => Some(format!("{step}: waiting for {text}")),
+        Kind::Failed => Some(format!("{step}: {text}")),
+        _ => Some(format!("{step}: under way")),
+    }
+}
 
 pub fn step<T>(name: &'static str, work: impl FnOnce(&Step) -> Result<T>) -> Result<T, Reported> {
     let step = Step(name);
@@ -55,14 +70,18 @@ impl Step {
                     self.report(Kind::Waiting, &awaited);
                     remind_at += Duration::from_secs(60);
                 }
-                Poll::Pending(_) => {}
+                Poll::Pending(awaited) => drop(self.remember(Kind::Waiting, &awaited)),
             }
             sleep((began.elapsed() / 50).clamp(Duration::from_millis(15), Duration::from_secs(1)));
         }
     }
 
+    fn remember(&self, kind: Kind, text: &str) -> Event {
+        LATEST.lock().unwrap().insert(Event::new(self.0, kind, text)).clone()
+    }
+
     fn report(&self, kind: Kind, text: &str) {
-        let line = format!("{}\n", Event::new(self.0, kind, text));
+        let line = format!("{}\n", self.remember(kind, text));
         // A console that cannot be written must not stop the boot. Under systemd, stderr is the
         // journal; for init it is one of the consoles.
         if std::process::id() != 1 {

@@ -1,4 +1,4 @@
-//! A container node's time to Ready and to a first pod, and the agent's footprint.
+//! Container nodes' times to Ready and to a first pod, and the agent's footprint.
 
 use std::io::{BufRead, BufReader};
 use std::process::Stdio;
@@ -37,6 +37,13 @@ const ON_THE_NODE: &str = r#"
     done 2> /dev/null || true
 "#;
 
+/// Lets the cluster settle, then prints a line as it starts a worker, and one when that is Ready.
+const LATER_WORKER: &str = r#"
+    exec 3< <(timeout 60 kubectl get nodes --watch); sleep 8
+    echo started; rm "$KIMG_NODES/w1/off"
+    grep -m1 '^w1 *Ready' <&3; kill $!
+"#;
+
 pub fn speed(project: &Project) {
     project.run("build --format rootfs -o given");
     project.run("run recipe.toml --container -- true");
@@ -58,6 +65,7 @@ pub fn speed(project: &Project) {
         let ratio = format!("{:.2}× the floor", ours / floor);
         row([work, &format!("{ours:.1} s"), &format!("boot floor {floor:.1} s"), &ratio, target]);
     }
+    clusters(project, floor);
     let size = project.path("root/usr/bin/kimg-firstboot").metadata().unwrap().len() as f64;
     row([
         "Agent, static and stripped",
@@ -69,13 +77,37 @@ pub fn speed(project: &Project) {
     row(["Agent, resident when idle", &format!("{:.1} MiB", resident / 1024.), "", "", "15 MiB"]);
 }
 
+fn clusters(project: &Project, floor: f64) {
+    let sample = |work: &dyn Fn() -> f64| median((0..3).map(|_| work()).collect());
+    let together = sample(&|| timed_lines(project, "--control-planes 3 --workers 2", "echo")[0].1);
+    let (beside, ratio) =
+        (format!("boot floor {floor:.1} s"), format!("{:.2}× the floor", together / floor));
+    row([
+        "Three control planes and two workers Ready",
+        &format!("{together:.1} s"),
+        &beside,
+        &ratio,
+        "6×",
+    ]);
+    let later = sample(&|| {
+        let lines = timed_lines(project, "--control-planes 3 --workers 1 --off w1", LATER_WORKER);
+        lines[1].1 - lines[0].1
+    });
+    row(["A later worker Ready", &format!("{later:.1} s"), "", "", "3 s"]);
+}
+
 fn boot(project: &Project) -> [f64; 3] {
-    let mut command = project.kimg("run recipe.toml --container -- bash -ec");
+    let lines = timed_lines(project, "--control-planes 1", ON_THE_NODE);
+    [lines[0].1, lines[1].1, lines[2].0.parse().unwrap()]
+}
+
+/// What `script` prints under `kimg run`, each line with the seconds since the run began.
+fn timed_lines(project: &Project, options: &str, script: &str) -> Vec<(String, f64)> {
+    let mut command = project.kimg(&format!("run recipe.toml --container {options} -- bash -ec"));
     let began = Instant::now();
-    let mut run =
-        command.arg(ON_THE_NODE).stdout(Stdio::piped()).stderr(Stdio::null()).spawn().unwrap();
+    let mut run = command.arg(script).stdout(Stdio::piped()).stderr(Stdio::null()).spawn().unwrap();
     let lines = BufReader::new(run.stdout.take().unwrap()).lines();
     let lines: Vec<_> = lines.map(|line| (line.unwrap(), began.elapsed().as_secs_f64())).collect();
     assert!(run.wait().unwrap().success(), "{lines:?}");
-    [lines[0].1, lines[1].1, lines[2].0.parse().unwrap()]
+    lines
 }

@@ -1,5 +1,6 @@
 //! What the tests of the real binaries share.
 
+mod cluster;
 mod command;
 pub mod node;
 pub mod project;

@@ -49,6 +49,7 @@ pub struct Node {
     folder: TempDir,
     patience: Duration,
     pub cluster_file: PathBuf,
+    pub(crate) socks: String,
     kubeconfig: String,
     kubectl: String,
     _turn: File,
@@ -67,8 +68,7 @@ impl Node {
 
     fn start(recipe: &Path, options: &[&str]) -> Self {
         let (turn, folder) = (turn(), tempfile::tempdir_in("/var/tmp").unwrap());
-        let script =
-            r#"printf '%s\n' "$KIMG_CLUSTER" "$KUBECONFIG" "$(command -v kubectl)"; read _"#;
+        let script = r#"printf '%s\n' "$KIMG_CLUSTER" "$KIMG_SOCKS" "$KUBECONFIG" "$(command -v kubectl)"; read _"#;
         let mut command = kimg_run(recipe);
         command.arg("--console").args(options).args(["--", "sh", "-c", script]);
         command.env("TMPDIR", folder.path()).stdin(Stdio::piped()).stdout(Stdio::piped());
@@ -80,8 +80,17 @@ impl Node {
             Some(line) => line.unwrap(),
             None => panic!("the node did not come up:\n{}", fs::read_to_string(&log).unwrap()),
         };
-        let (cluster_file, kubeconfig, kubectl) = (line().into(), line(), line());
-        Self { run, folder, patience: PATIENCE, cluster_file, kubeconfig, kubectl, _turn: turn }
+        let (cluster_file, socks, kubeconfig, kubectl) = (line().into(), line(), line(), line());
+        Self {
+            run,
+            folder,
+            patience: PATIENCE,
+            cluster_file,
+            socks,
+            kubeconfig,
+            kubectl,
+            _turn: turn,
+        }
     }
 
     #[track_caller]
@@ -149,13 +158,19 @@ impl Node {
 
     /// A program of the host's or, with `--all`, of the image's, in a container node's namespaces.
     pub fn enter(&self, namespaces: &str) -> Command {
-        let is_systemd = |pid: &u32| {
-            fs::read_to_string(format!("/proc/{pid}/comm")).is_ok_and(|name| name == "systemd\n")
+        self.try_enter("cp1", namespaces).expect("the node is up")
+    }
+
+    pub(crate) fn try_enter(&self, name: &str, namespaces: &str) -> Option<Command> {
+        let read =
+            |pid: &u32, file| fs::read_to_string(format!("/proc/{pid}/{file}")).unwrap_or_default();
+        let is_init = |pid: &u32| {
+            read(pid, "comm") == "systemd\n" && read(pid, "cgroup").contains(&format!("-{name}/"))
         };
-        let init = self.processes().into_iter().find(is_systemd).expect("the node is up");
+        let init = self.processes().into_iter().find(is_init)?;
         let mut command = Command::new("nsenter");
         command.args([namespaces, "--target", &init.to_string()]);
-        command
+        Some(command)
     }
 
     /// Runs a script as root on a container node.

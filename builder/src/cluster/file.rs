@@ -56,7 +56,12 @@ mod tests {
     fn mistakes_get_a_place_a_cause_and_a_next_step() {
         let one = "'192.0.2.1'";
         for (control_plane, rest, line, expected) in [
-            ("", "", 2, "one node, not 0"),
+            ("", "", 2, "three or five control planes, not 0"),
+            ("'a', 'b'", "", 2, "three or five control planes, not 2"),
+            ("'a', 'b', 'A'", "", 2, "a is listed twice"),
+            (one, "proxy.url = 'proxy:3128'", 3, "not a proxy's URL"),
+            (one, "pools.gpu.labels.a = 'b,c=d'", 3, "would refuse `a=b,c=d`"),
+            (one, "pools.gpu.labels.'node-role.kubernetes.io/gpu' = ''", 3, "may not give itself"),
             ("'192.0.2.300'", "", 2, "neither an IPv4 address nor a DNS name"),
             ("'127.0.0.1'", "", 2, "cannot reach 127.0.0.1"),
             ("'10.100.0.5'", "", 2, "is in service_range"),

@@ -1,18 +1,28 @@
 //! `kimg cluster`: the operator's side of a cluster.
 
+mod agents;
 pub mod file;
+mod found;
 pub mod secrets;
+mod status;
 pub mod user_data;
 
 use std::io::Write;
+use std::net::SocketAddr;
 use std::path::PathBuf;
 
-use anyhow::Result;
-use kimg_firstboot::config::{Endpoint, NodeConfig, Role, Secrets, Settings, Version};
+use anyhow::{Context, Result, ensure};
+use kimg_firstboot::config::{
+    Component, DnsName, Endpoint, Host, NodeConfig, Role, Secrets, Settings,
+};
 use kimg_firstboot::kubeconfig::{ADMINS, Kubeconfig};
 use kimg_firstboot::pki::{Key, Subject};
+use kimg_firstboot::remote::Request;
 use time::format_description::well_known::Rfc3339;
 use time::{Duration, OffsetDateTime};
+
+use self::agents::Agents;
+use crate::problem::Problem;
 
 #[derive(Debug, clap::Subcommand)]
 pub enum Command {
@@ -24,6 +34,9 @@ pub enum Command {
         cluster: Cluster,
         #[arg(long)]
         role: RoleName,
+        /// Take labels, taints and kubelet settings from this pool [default: the role's name]
+        #[arg(long)]
+        pool: Option<DnsName>,
         /// Let a blank node found the cluster until this time, such as 2030-01-31T18:00:00Z
         /// [default: 24 hours after `cluster init`]
         #[arg(long, value_name = "TIME", value_parser = parse_time)]
@@ -43,6 +56,36 @@ pub enum Command {
         #[arg(long, value_name = "HOST[:PORT]")]
         server: Option<Endpoint>,
     },
+    /// Let blank control planes found an empty cluster, after their own permit has ended
+    Found {
+        #[command(flatten)]
+        remote: Remote,
+        /// Do not ask first
+        #[arg(long)]
+        yes: bool,
+    },
+    /// Ask every node's agent how it is; exit with 0 if all are healthy
+    Status {
+        #[command(flatten)]
+        remote: Remote,
+        /// Also ask this worker, which the cluster may not know yet
+        #[arg(long, value_name = "HOST")]
+        node: Vec<Host>,
+        #[arg(long)]
+        json: bool,
+    },
+    /// Print the end of a node's log for this boot
+    Logs {
+        #[command(flatten)]
+        remote: Remote,
+        /// Its name, or its address
+        node: Host,
+        /// Such as etcd, kube-apiserver or kubelet [default: the agent]
+        #[arg(value_parser = parse_component)]
+        component: Option<Component>,
+        #[arg(short = 'n', long, default_value_t = 100, value_parser = clap::value_parser!(u32).range(1..=10_000))]
+        lines: u32,
+    },
 }
 
 #[derive(Debug, clap::Args)]
@@ -60,9 +103,31 @@ impl Cluster {
     }
 }
 
+#[derive(Debug, clap::Args)]
+pub struct Remote {
+    #[command(flatten)]
+    cluster: Cluster,
+    /// Reach the nodes through this SOCKS 5 proxy, such as `ssh -D` makes
+    #[arg(long, env = "KIMG_SOCKS", value_name = "ADDRESS:PORT")]
+    socks: Option<SocketAddr>,
+}
+
+impl Remote {
+    fn agents(&self) -> Result<Agents> {
+        let (settings, secrets) = self.cluster.open()?;
+        Agents::new(settings, &secrets, self.socks)
+    }
+}
+
 #[derive(Clone, Copy, Debug, clap::ValueEnum)]
 pub enum RoleName {
     ControlPlane,
+    Worker,
+}
+
+fn parse_component(text: &str) -> Result<Component, String> {
+    let known = || format!("choose among {}", Component::ALL.map(|it| it.to_string()).join(", "));
+    Component::ALL.into_iter().find(|it| it.to_string() == text).ok_or_else(known)
 }
 
 fn parse_time(text: &str) -> Result<OffsetDateTime, &'static str> {
@@ -75,16 +140,11 @@ pub fn run(command: Command) -> Result<()> {
             file::read(&cluster.file)?;
             return secrets::init(&cluster.file, cluster.secrets_command.as_deref());
         }
-        Command::UserData { cluster, role: RoleName::ControlPlane, found_until } => {
+        Command::UserData { cluster, role, pool, found_until } => {
             let (settings, secrets) = cluster.open()?;
-            let mut config = control_plane(settings, secrets);
-            config.found_until = found_until.unwrap_or(config.found_until);
-            if config.found_until <= OffsetDateTime::now_utc() {
-                eprintln!(
-                    "note: the permit to found this cluster has ended, so a blank node will not \
-                     start it; if one should, add --found-until TIME"
-                );
-            }
+            let config =
+                NodeConfig { pool, ..NodeConfig::new(settings, role.with(secrets, found_until)?) };
+            config.check()?;
             kimg_firstboot::config::user_data::render(&config)?
         }
         Command::Kubeconfig { cluster, user, days, server } => {
@@ -92,14 +152,50 @@ pub fn run(command: Command) -> Result<()> {
             settings.endpoint = server.or(settings.endpoint);
             kubeconfig(&settings, &secrets, &user, Duration::days(days.into()))?
         }
+        Command::Found { remote, yes } => return found::run(&remote.agents()?, yes),
+        Command::Status { remote, node, json } => return report(&remote.agents()?, &node, json),
+        Command::Logs { remote, node, component, lines } => {
+            logs(&remote.agents()?, node, &Request::Logs { component, lines })?
+        }
     };
     Ok(std::io::stdout().write_all(output.as_bytes())?)
 }
 
-/// The node config of a control plane, with the permit that came with the secrets.
-pub fn control_plane(cluster: Settings, secrets: Secrets) -> NodeConfig {
-    let found_until = secrets.permit_end();
-    NodeConfig { version: Version, role: Role::ControlPlane, found_until, cluster, secrets }
+impl RoleName {
+    fn with(self, secrets: Secrets, found_until: Option<OffsetDateTime>) -> Result<Role> {
+        if let Self::Worker = self {
+            ensure!(found_until.is_none(), "--found-until is for control planes");
+            return Ok(Role::worker(&secrets));
+        }
+        let found_until = found_until.unwrap_or(secrets.permit_end());
+        if found_until <= OffsetDateTime::now_utc() {
+            eprintln!(
+                "note: the permit to found this cluster has ended. Blank nodes will join it if it \
+                 exists, and otherwise wait for `kimg cluster found`"
+            );
+        }
+        Ok(Role::ControlPlane { found_until, secrets: secrets.into() })
+    }
+}
+
+fn report(agents: &Agents, more: &[Host], as_json: bool) -> Result<()> {
+    let rows = status::survey(agents, more);
+    let text =
+        if as_json { format!("{:#}\n", serde_json::json!(rows)) } else { status::table(&rows) };
+    std::io::stdout().write_all(text.as_bytes())?;
+    let troubled = rows.iter().filter(|row| row.trouble.is_some()).count();
+    let problem = Problem::new(format!("not healthy: {troubled} of {} nodes", rows.len()));
+    ensure!(troubled == 0, problem.hint("`kimg cluster logs` shows a node's side of it"));
+    Ok(())
+}
+
+fn logs(agents: &Agents, mut node: Host, request: &Request) -> Result<String> {
+    if matches!(node, Host::Name(_)) && !agents.control_plane.contains(&node) {
+        let mut rows = status::survey(agents, &[]).into_iter();
+        node = rows.find(|row| row.name == Some(node.to_string())).map_or(node, |row| row.host);
+    }
+    let text: String = agents.ask(&node, request).with_context(|| node.to_string())?;
+    Ok(text.lines().map(|line| status::printable(line) + "\n").collect())
 }
 
 pub fn kubeconfig(
@@ -111,6 +207,6 @@ pub fn kubeconfig(
     let validity = secrets.validity(OffsetDateTime::now_utc(), lifetime);
     let admin = Subject::client(user).in_group(ADMINS);
     let identity = secrets.ca.issue(&admin, Key::generate()?, validity)?;
-    let (cluster, server) = (settings.name.as_str(), &format!("https://{}", settings.endpoint()));
+    let (cluster, server) = (settings.name.as_str(), format!("https://{}", settings.endpoint()));
     Ok(Kubeconfig { cluster, server, ca: &secrets.ca.certificate }.embedding(user, &identity))
 }

@@ -4,9 +4,11 @@ use std::io::Read;
 use std::path::Path;
 
 use anyhow::Result;
+use kimg_firstboot::config::Role;
 use kimg_firstboot::config::user_data::{MAX_UNPACKED, UserData};
 use serde_json::{Value, json};
 use time::UtcOffset;
+use time::format_description::well_known::Rfc3339;
 
 use crate::problem::Problem;
 
@@ -27,13 +29,13 @@ pub fn parse(path: &Path, bytes: &[u8]) -> Result<UserData> {
 
 /// What it means to a node. The CA's fingerprint stands for the secrets.
 pub fn meaning(user_data: &UserData) -> Result<Value> {
-    let mut user_data = user_data.clone();
-    if let Some(config) = &mut user_data.kimg {
-        config.found_until = config.found_until.to_offset(UtcOffset::UTC);
-    }
-    let mut meaning = serde_json::to_value(&user_data)?;
+    let mut meaning = serde_json::to_value(user_data)?;
     if let Some(config) = &user_data.kimg {
-        meaning["kimg"]["secrets"] = json!({ "ca": config.secrets.ca.certificate.fingerprint()? });
+        let mut role = json!({ "ca": config.role.ca().fingerprint()? });
+        if let Role::ControlPlane { found_until, .. } = config.role {
+            role["found_until"] = found_until.to_offset(UtcOffset::UTC).format(&Rfc3339)?.into();
+        }
+        meaning["kimg"]["role"] = json!({ config.role.name(): role });
     }
     Ok(meaning)
 }

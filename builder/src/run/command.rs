@@ -27,7 +27,7 @@ pub fn run(
 ) -> Result<ExitCode> {
     let shell = std::env::var_os("SHELL").unwrap_or("/bin/sh".into());
     let (program, arguments) = words.split_first().unwrap_or_else(|| {
-        timeline.say("starting a shell; leave it to throw the node away");
+        timeline.say("starting a shell; leave it to throw the cluster away");
         (&shell, &[])
     });
     let mut command = tethered(program);
@@ -54,12 +54,12 @@ pub fn run(
                 let _ = kill(pid, Signal::SIGKILL);
                 kill_at = None;
             }
-            Some(Message::NodeStopped(reason)) => {
-                timeline.say(&format!("the node stopped ({reason})"))
+            Some(Message::NodeStopped { node, reason }) => {
+                timeline.say(&format!("{node} stopped ({reason})"))
             }
-            Some(Message::Console(line)) => {
+            Some(Message::Console { node, line }) => {
                 if let Some(Event { step, kind: Kind::Failed, text }) = Event::parse(&line) {
-                    timeline.say(&format!("the node failed at step `{step}`: {text}"));
+                    timeline.say(&format!("{node} failed at step `{step}`: {text}"));
                 }
             }
         }

@@ -4,14 +4,18 @@ use std::io::{BufRead, BufReader, Read};
 use std::sync::mpsc::Sender;
 use std::thread::{self, JoinHandle};
 
+use super::lab::Node;
 use super::timeline::Message;
 
 /// Passes a console's lines on until it is closed.
 pub(super) fn relay(
+    node: &Node,
     console: impl Read + Send + 'static,
     sender: Sender<Message>,
 ) -> JoinHandle<()> {
-    thread::spawn(move || lines(console).for_each(|line| drop(sender.send(Message::Console(line)))))
+    let name = node.name.clone();
+    let send = move |line| drop(sender.send(Message::Console { node: name.clone(), line }));
+    thread::spawn(move || lines(console).for_each(send))
 }
 
 /// The kernel prints at once, even in the middle of a program's line. That line is mended here,

@@ -1,22 +1,25 @@
 //! A node as a container: the image's read-only root under runc, with a folder for its state.
 
+use std::ffi::OsStr;
 use std::fs::File;
-use std::net::TcpListener;
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
 use std::process::{Command, ExitStatus};
+use std::sync::Arc;
 use std::sync::mpsc::Sender;
 
 use anyhow::{Result, bail};
 use caps::{CapSet, Capability};
 use kimg_firstboot::config::API_PORT;
 use kimg_firstboot::layout::{AGENT, SEED_FOLDER, STATE};
+use kimg_firstboot::remote;
 use nix::fcntl::OFlag;
 use nix::pty::{PtyMaster, grantpt, posix_openpt, ptsname_r, unlockpt};
 use nix::sched::{CloneFlags, unshare};
 use serde_json::{Value, json};
 
 use super::console::relay;
+use super::doors::{self, Doors};
 use super::lab::{Lab, Node};
 use super::process::{StopRequest, Supervisor, background, complete, require};
 use super::switch::{DNS_SERVER, Switch, apart};
@@ -42,10 +45,10 @@ const WITHHELD: [Capability; 9] = [
 pub fn start(
     root: &Path,
     lab: &Lab,
-    api: TcpListener,
+    Doors { api, agents }: Doors,
     internet: bool,
-    sender: Sender<Message>,
-) -> Result<Supervisor> {
+    sender: &Sender<Message>,
+) -> Result<Vec<Supervisor>> {
     if !nix::unistd::geteuid().is_root() {
         let hint = "use sudo, or leave out --container to boot under QEMU";
         bail!(Problem::new("a container node needs root").hint(hint));
@@ -58,27 +61,25 @@ pub fn start(
     if internet {
         require(&[("slirp4netns", "slirp4netns")])?;
     }
-    let switch = Switch::new(internet)?;
-    switch.forward(api, (lab.node.address, API_PORT).into());
+    let switch = Arc::new(Switch::new(internet)?);
+    let servers: Vec<_> =
+        lab.control_planes().map(|node| (node.address, API_PORT).into()).collect();
+    switch.attach(move || doors::lead_to_api(&api, &servers));
+    switch.attach(move || doors::lead_to_agents(&agents, |node| (node, remote::PORT).into()));
 
-    let (console, terminal) = open_console()?;
-    let container = Container::create(root, lab, &terminal, internet)?;
-    let relay = relay(console, sender.clone());
-    Ok(Supervisor::spawn(sender, move |mut stop| {
-        let mut boot = 0;
-        let end = loop {
-            boot += 1;
-            let (switch, container, stop) = (&switch, &container, &mut stop);
-            match apart(move || container.boot(switch, boot, stop))? {
-                Some(status) if status.code() == Some(REBOOTED) => {}
-                end => break end,
-            }
-        };
-        // The node's last words come before the news of its end.
-        drop(container);
-        let _ = relay.join();
-        Ok(end)
-    }))
+    let start = |node| {
+        let (console, terminal) = open_console()?;
+        let container = Container::create(root, lab, node, &terminal, internet)?;
+        let (relay, switch) = (relay(node, console, sender.clone()), switch.clone());
+        Ok(Supervisor::spawn(node, sender.clone(), move |mut stop| {
+            let end = container.run(&switch, &mut stop);
+            // The node's last words come before the news of its end.
+            drop(container);
+            let _ = relay.join();
+            end
+        }))
+    };
+    lab.nodes.iter().map(start).collect()
 }
 
 /// A pseudo-terminal, and the path of the end that the node gets.
@@ -100,8 +101,14 @@ struct Container {
 }
 
 impl Container {
-    fn create(root: &Path, lab: &Lab, terminal: &Path, internet: bool) -> Result<Self> {
-        let node = lab.node.clone();
+    fn create(
+        root: &Path,
+        lab: &Lab,
+        node: &Node,
+        terminal: &Path,
+        internet: bool,
+    ) -> Result<Self> {
+        let node = node.clone();
         let id = format!("{}-{}", lab.folder.file_name().unwrap_or_default().display(), node.name);
         let mut binds = vec![
             (terminal.to_owned(), "/dev/console"),
@@ -125,6 +132,23 @@ impl Container {
         Ok(Self { node, id, scratch: lab.folder.clone(), terminal })
     }
 
+    /// Boots the node whenever it is switched on or reboots. Gives how it ended, if by itself.
+    fn run(&self, switch: &Switch, stop: &mut StopRequest) -> Result<Option<ExitStatus>> {
+        let (running, mut boot) = (self.node.folder.join("running"), 0);
+        while stop.or_until(|| Ok(!self.node.is_off()))? {
+            boot += 1;
+            fs_err::write(&running, "")?;
+            let stop = &mut *stop;
+            match apart(move || self.boot(switch, boot, stop))? {
+                Some(status) if status.code() == Some(REBOOTED) => continue,
+                Some(status) => return Ok(Some(status)),
+                None => forget(&self.scratch, self.id.as_ref())?,
+            }
+            fs_err::remove_file(&running)?;
+        }
+        Ok(None)
+    }
+
     /// Changes the calling thread's namespaces. runc becomes the init of a process namespace around
     /// the node's, so its death, which kimg's brings about, takes every process and mount along.
     fn boot(&self, switch: &Switch, boot: u32, stop: &StopRequest) -> Result<Option<ExitStatus>> {
@@ -134,7 +158,7 @@ impl Container {
         runc.args(["--mount-proc", "runc", "--root"]).arg(runc_state(&self.scratch));
         runc.args(["run", "--bundle"]).arg(&self.node.folder).arg(&self.id);
         runc.stdout(self.terminal.try_clone()?).stderr(self.terminal.try_clone()?);
-        stop.or_exit_of(&mut runc.spawn()?)
+        stop.or_exit_of(&mut runc.spawn()?, || self.node.is_off())
     }
 }
 
@@ -144,15 +168,16 @@ fn runc_state(scratch: &Path) -> PathBuf {
 
 /// Removes the control groups of a run's containers, which alone outlast their processes.
 pub fn forget_all(scratch: &Path) -> Result<()> {
-    let state = runc_state(scratch);
-    for container in std::fs::read_dir(&state).into_iter().flatten() {
-        // The process ids that runc noted are of a namespace that is gone. In a new and empty
-        // one, they cannot be mistaken for the host's.
-        let mut runc = Command::new("unshare");
-        runc.args(["--pid", "--fork", "--mount-proc", "runc", "--root"]).arg(&state);
-        complete(runc.args(["delete", "--force"]).arg(container?.file_name()))?;
-    }
-    Ok(())
+    let mut containers = std::fs::read_dir(runc_state(scratch)).into_iter().flatten();
+    containers.try_for_each(|container| forget(scratch, &container?.file_name()))
+}
+
+fn forget(scratch: &Path, id: &OsStr) -> Result<()> {
+    // The process ids that runc noted are of a namespace that is gone. In a new and empty one,
+    // they cannot be mistaken for the host's.
+    let mut runc = Command::new("unshare");
+    runc.args(["--pid", "--fork", "--mount-proc", "runc", "--root"]).arg(runc_state(scratch));
+    complete(runc.args(["delete", "--force"]).arg(id))
 }
 
 fn spec(root: &Path, id: &str, binds: &[(PathBuf, &str)]) -> Result<Value> {

@@ -3,6 +3,7 @@
 mod command;
 pub mod console;
 mod container;
+mod doors;
 mod lab;
 mod process;
 pub mod qemu;
@@ -11,7 +12,6 @@ mod switch;
 mod timeline;
 
 use std::ffi::OsString;
-use std::net::{Ipv4Addr, TcpListener};
 use std::path::PathBuf;
 use std::process::ExitCode;
 use std::sync::mpsc::{self, Sender};
@@ -22,6 +22,7 @@ use kimg_firstboot::layout::KUBELET;
 use nix::sys::signal::Signal;
 use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
 
+use self::doors::Doors;
 use self::lab::Lab;
 use self::process::Supervisor;
 use self::qemu::Accelerator;
@@ -37,25 +38,33 @@ pub struct Args {
     /// Boot in a container, which is much faster and needs root, rather than under QEMU
     #[arg(long)]
     pub container: bool,
+    /// 1, 3 or 5. More than one node needs --container
+    #[arg(long, value_name = "N", default_value_t = 1, requires = "container")]
+    control_planes: u8,
+    #[arg(long, value_name = "N", default_value_t = 0, requires = "container", value_parser = clap::value_parser!(u8).range(..=100))]
+    workers: u8,
+    /// Leave this node, such as cp2 or w1, switched off until its file `off` is removed
+    #[arg(long, value_name = "NODE", requires = "container")]
+    off: Vec<String>,
     /// Take the cluster's settings from this file. Its addresses and secrets are not used
     #[arg(long, value_name = "FILE")]
     cluster: Option<PathBuf>,
-    /// Give the node this cloud-config. If it has no `kimg:` key, one is added
+    /// Give every node this cloud-config. If it has no `kimg:` key, one is added
     #[arg(long, value_name = "FILE")]
     user_data: Option<PathBuf>,
-    /// Give the node a route out
+    /// Give the nodes a route out
     #[arg(long)]
     internet: bool,
     /// How QEMU runs the machine [default: KVM if it works here]
     #[arg(long, env = "KIMG_ACCEL")]
     accel: Option<Accelerator>,
-    /// Show all that the node writes to its console
+    /// Show all that the nodes write to their consoles
     #[arg(long)]
     console: bool,
-    /// Give up if the node is not ready after this long
+    /// Give up if a node is not ready after this long
     #[arg(long, value_name = "SECONDS", default_value_t = 1200)]
     timeout: u32,
-    /// What to run once the node is ready [default: your shell]
+    /// What to run once the nodes are ready [default: your shell]
     #[arg(last = true, value_name = "CMD")]
     command: Vec<OsString>,
 }
@@ -89,17 +98,16 @@ fn boot_and_run(args: &Args, image: &Image) -> Result<ExitCode> {
     let (sender, receiver) = mpsc::channel();
     forward_signals(sender.clone())?;
     let scratch = Scratch::new()?;
-    let api = TcpListener::bind((Ipv4Addr::LOCALHOST, 0))?;
-    let lab = Lab::new(args, scratch.path(), api.local_addr()?.port(), image.kubectl())?;
-    let mut timeline = Timeline::new(receiver, args.console);
+    let doors = Doors { api: doors::listen()?, agents: doors::listen()? };
+    let lab = Lab::new(args, scratch.path(), &doors, image.kubectl())?;
+    let mut timeline = Timeline::new(receiver, &lab.nodes, args.console);
 
-    let _node = match image {
-        Image::Root(root) => container::start(root, &lab, api, args.internet, sender.clone())?,
+    let _nodes = match image {
+        Image::Root(root) => container::start(root, &lab, doors, args.internet, &sender)?,
         Image::Disk { raw, .. } => {
-            // QEMU listens there itself.
-            drop(api);
-            let start = |accel| qemu::start(raw, &lab, accel, args.internet, sender.clone());
-            start_machine(args.accel, &mut timeline, start)?
+            let ports = qemu::Ports::behind(doors)?;
+            let start = |accel| qemu::start(raw, &lab, ports, accel, args.internet, sender.clone());
+            vec![start_machine(args.accel, &mut timeline, start)?]
         }
     };
     timeline.until_ready(Duration::from_secs(args.timeout.into()))?;

@@ -9,6 +9,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
 
+use super::lab::Node;
 use super::timeline::Message;
 use crate::problem::Problem;
 
@@ -57,9 +58,11 @@ pub struct StopRequest(Receiver<()>);
 impl Supervisor {
     /// `work` returns how the node ended by itself, or `None` if it was stopped.
     pub fn spawn(
+        node: &Node,
         sender: Sender<Message>,
         work: impl FnOnce(StopRequest) -> Result<Option<ExitStatus>> + Send + 'static,
     ) -> Self {
+        let node = node.name.clone();
         let (stop, stopped) = mpsc::channel();
         let thread = thread::spawn(move || {
             let reason = match work(StopRequest(stopped)) {
@@ -67,7 +70,7 @@ impl Supervisor {
                 Ok(Some(status)) => status.to_string(),
                 Err(error) => format!("{error:#}"),
             };
-            let _ = sender.send(Message::NodeStopped(reason));
+            let _ = sender.send(Message::NodeStopped { node, reason });
         });
         Self { stop: Some(stop), thread: Some(thread) }
     }
@@ -81,15 +84,29 @@ impl Drop for Supervisor {
 }
 
 impl StopRequest {
-    /// Waits for the child to end, unless the request comes first: then kills it, and gives `None`.
-    pub fn or_exit_of(&self, child: &mut Child) -> Result<Option<ExitStatus>> {
-        while self.0.recv_timeout(Duration::from_millis(100)) == Err(RecvTimeoutError::Timeout) {
-            if let Some(status) = child.try_wait()? {
-                return Ok(Some(status));
+    /// Waits until `condition` holds and says so, unless the request comes first.
+    pub fn or_until(&self, mut condition: impl FnMut() -> Result<bool>) -> Result<bool> {
+        let mut pause = Duration::ZERO;
+        while self.0.recv_timeout(pause) == Err(RecvTimeoutError::Timeout) {
+            if condition()? {
+                return Ok(true);
             }
+            pause = Duration::from_millis(50);
         }
+        Ok(false)
+    }
+
+    /// Waits for the child to end. If the request comes first, or `is_off` holds, kills it and
+    /// gives `None`.
+    pub fn or_exit_of(
+        &self,
+        child: &mut Child,
+        is_off: impl Fn() -> bool,
+    ) -> Result<Option<ExitStatus>> {
+        self.or_until(|| Ok(is_off() || child.try_wait()?.is_some()))?;
+        let status = child.try_wait()?;
         child.kill()?;
         child.wait()?;
-        Ok(None)
+        Ok(status)
     }
 }

@@ -8,8 +8,10 @@ use std::sync::mpsc::Sender;
 
 use anyhow::{Context, Result};
 use kimg_firstboot::config::API_PORT;
+use kimg_firstboot::remote;
 
 use super::console::relay;
+use super::doors::{self, Doors};
 use super::lab::Lab;
 use super::process::{Supervisor, background, require};
 use super::timeline::Message;
@@ -76,22 +78,39 @@ fn writable_copy(from: &Path, to: &Path) -> Result<u64> {
     Ok(size)
 }
 
+/// Where on the host's loopback QEMU listens for its machine.
+#[derive(Clone, Copy)]
+pub(super) struct Ports {
+    api: u16,
+    agent: u16,
+}
+
+impl Ports {
+    pub fn behind(Doors { api, agents }: Doors) -> Result<Self> {
+        let agent = doors::listen()?.local_addr()?;
+        std::thread::spawn(move || doors::lead_to_agents(&agents, |_| agent));
+        Ok(Self { api: api.local_addr()?.port(), agent: agent.port() })
+    }
+}
+
 pub(super) fn start(
     raw: &Path,
     lab: &Lab,
+    ports: Ports,
     accelerator: Accelerator,
     internet: bool,
     sender: Sender<Message>,
 ) -> Result<Supervisor> {
-    let node = &lab.node;
+    let node = &lab.nodes[0];
     let mut qemu = machine(&node.folder, &["disk.raw"], accelerator)?;
     let disk = node.folder.join("disk.raw");
     let size = writable_copy(raw, &disk)?;
     fs_err::OpenOptions::new().write(true).open(&disk)?.set_len(4 * size + FREE_SPACE)?;
 
     let restrict = if internet { "off" } else { "on" };
-    let forward = format!("tcp:127.0.0.1:{}-{}:{API_PORT}", lab.api_port, node.address);
-    qemu.args(["-netdev", &format!("user,id=net,ipv6=off,restrict={restrict},hostfwd={forward}")]);
+    let forward = |(from, to)| format!("hostfwd=tcp:127.0.0.1:{from}-{}:{to}", node.address);
+    let forwards = [(ports.api, API_PORT), (ports.agent, remote::PORT)].map(forward).join(",");
+    qemu.args(["-netdev", &format!("user,id=net,ipv6=off,restrict={restrict},{forwards}")]);
     qemu.args([
         "-device",
         &format!("virtio-net-pci,netdev=net,romfile=,mac={}", node.mac_address()),
@@ -99,9 +118,9 @@ pub(super) fn start(
 
     let (console, output) = std::io::pipe()?;
     qemu.stdout(output.try_clone()?).stderr(output);
-    let relay = relay(console, sender.clone());
-    Ok(Supervisor::spawn(sender, move |stop| {
-        let end = stop.or_exit_of(&mut qemu.spawn()?)?;
+    let relay = relay(node, console, sender.clone());
+    Ok(Supervisor::spawn(node, sender, move |stop| {
+        let end = stop.or_exit_of(&mut qemu.spawn()?, || false)?;
         drop(qemu);
         let _ = relay.join();
         Ok(end)

@@ -2,13 +2,11 @@
 //! knows nothing of.
 
 use std::fs::File;
-use std::io;
-use std::net::{Ipv4Addr, Shutdown, SocketAddr, TcpListener, TcpStream};
+use std::net::Ipv4Addr;
 use std::os::fd::AsRawFd;
 use std::process::{Child, Command, Stdio};
 use std::sync::Arc;
 use std::thread;
-use std::time::Duration;
 
 use anyhow::{Context, Result};
 use nix::sched::{CloneFlags, setns, unshare};
@@ -87,30 +85,11 @@ impl Switch {
         Ok(())
     }
 
-    /// Carries connections from a listener on the host to an address on the switch.
-    pub fn forward(&self, listener: TcpListener, target: SocketAddr) {
+    /// Starts `work` in a thread that is on the switch, as are the threads that it starts.
+    pub fn attach(&self, work: impl FnOnce() + Send + 'static) {
         let namespace = self.namespace.clone();
-        thread::spawn(move || -> Result<()> {
-            setns(&namespace, CloneFlags::CLONE_NEWNET)?;
-            for client in listener.incoming().flatten() {
-                thread::spawn(move || join(&client, target));
-            }
-            Ok(())
-        });
+        thread::spawn(move || setns(&namespace, CloneFlags::CLONE_NEWNET).map(|()| work()));
     }
-}
-
-fn join(client: &TcpStream, target: SocketAddr) -> io::Result<()> {
-    let server = TcpStream::connect_timeout(&target, Duration::from_secs(2))?;
-    let carry = |mut from: &TcpStream, mut to: &TcpStream| {
-        to.set_nodelay(true)?;
-        let carried = io::copy(&mut from, &mut to);
-        to.shutdown(if carried.is_ok() { Shutdown::Write } else { Shutdown::Both })
-    };
-    thread::scope(|scope| {
-        scope.spawn(|| carry(client, &server));
-        carry(&server, client)
-    })
 }
 
 impl Drop for Switch {

@@ -1,6 +1,6 @@
-//! Follows a node's console, and shows how its boot goes.
+//! Follows the nodes' consoles, and shows how their boots go.
 
-use std::collections::VecDeque;
+use std::collections::{BTreeMap, VecDeque};
 use std::fmt;
 use std::io::Write;
 use std::process::ExitStatus;
@@ -11,14 +11,15 @@ use anyhow::{Result, bail};
 use kimg_firstboot::progress::{Event, Kind, LAST_STEP};
 use nix::sys::signal::Signal;
 
+use super::lab::Node;
 use crate::problem::Problem;
 
 const TAIL_LINES: usize = 20;
 
 /// All that a run waits for comes through one channel.
 pub enum Message {
-    Console(String),
-    NodeStopped(String),
+    Console { node: String, line: String },
+    NodeStopped { node: String, reason: String },
     Signal(Signal),
     CommandEnded(std::io::Result<ExitStatus>),
 }
@@ -36,6 +37,13 @@ pub struct Timeline {
     messages: Receiver<Message>,
     show_console: bool,
     began: Instant,
+    has_several: bool,
+    /// The nodes that are not yet ready, by name.
+    booting: BTreeMap<String, Boot>,
+}
+
+#[derive(Default)]
+struct Boot {
     /// The step that last started.
     step: Option<String>,
     step_log: Vec<String>,
@@ -43,9 +51,20 @@ pub struct Timeline {
 }
 
 impl Timeline {
-    pub fn new(messages: Receiver<Message>, show_console: bool) -> Self {
-        let (step_log, tail) = Default::default();
-        Self { messages, show_console, began: Instant::now(), step: None, step_log, tail }
+    pub fn new(messages: Receiver<Message>, nodes: &[Node], show_console: bool) -> Self {
+        let on = nodes.iter().filter(|node| !node.is_off());
+        let booting = on.map(|node| (node.name.clone(), Boot::default())).collect();
+        Self {
+            messages,
+            show_console,
+            began: Instant::now(),
+            has_several: nodes.len() > 1,
+            booting,
+        }
+    }
+
+    fn say_of(&self, node: &str, text: &str) {
+        if self.has_several { self.say(&format!("{node:3}  {text}")) } else { self.say(text) }
     }
 
     pub fn say(&self, text: &str) {
@@ -61,21 +80,21 @@ impl Timeline {
             }
             None => self.messages.recv().ok()?,
         };
-        if let (Message::Console(line), true) = (&message, self.show_console) {
-            self.say(line);
+        if let (Message::Console { node, line }, true) = (&message, self.show_console) {
+            self.say_of(node, line);
         }
         Some(message)
     }
 
     pub fn hears_agent_within(&mut self, limit: Duration) -> Result<bool> {
         let deadline = Instant::now() + limit;
-        while self.step.is_none() {
+        while self.booting.values().any(|boot| boot.step.is_none()) {
             match self.next(Some(deadline)) {
                 // QEMU prints this and pauses the machine.
-                Some(Message::Console(line)) if line.contains("KVM internal error") => {
+                Some(Message::Console { line, .. }) if line.contains("KVM internal error") => {
                     return Ok(false);
                 }
-                Some(Message::Console(line)) => drop(self.read(&line)?),
+                Some(Message::Console { node, line }) => self.read(&node, &line)?,
                 Some(Message::Signal(signal)) => bail!(Interrupted(signal)),
                 _ => return Ok(false),
             }
@@ -85,45 +104,63 @@ impl Timeline {
 
     pub fn until_ready(&mut self, limit: Duration) -> Result<()> {
         let deadline = Instant::now() + limit;
-        let cause = loop {
+        while let Some(first) = self.booting.keys().next() {
             match self.next(Some(deadline)) {
-                Some(Message::Console(line)) if self.read(&line)? => return Ok(()),
-                Some(Message::Console(_) | Message::CommandEnded(_)) => {}
+                Some(Message::Console { node, line }) => self.read(&node, &line)?,
+                Some(Message::CommandEnded(_)) => {}
                 Some(Message::Signal(signal)) => bail!(Interrupted(signal)),
-                Some(Message::NodeStopped(reason)) => break format!("it stopped ({reason})"),
-                None => break format!("it was not ready after {} s", limit.as_secs()),
+                Some(Message::NodeStopped { node, reason }) => {
+                    bail!(self.failure(&node, &format!("it stopped ({reason})"), Boot::last_words));
+                }
+                None => {
+                    let cause = format!("it was not ready after {} s", limit.as_secs());
+                    bail!(self.failure(first, &cause, Boot::last_words));
+                }
             }
-        };
-        Err(self.failure(&cause, self.tail.iter()))
+        }
+        Ok(())
     }
 
-    /// Takes in a console line, and says whether the node is now ready.
-    fn read(&mut self, line: &str) -> Result<bool> {
+    fn read(&mut self, node: &str, line: &str) -> Result<()> {
+        let Some(boot) = self.booting.get_mut(node) else { return Ok(()) };
         let Some(Event { step, kind, text }) = Event::parse(line) else {
-            let fatal = fatal_kernel_message(line);
-            self.tail.push_back(line.into());
-            self.tail.drain(..self.tail.len().saturating_sub(TAIL_LINES));
-            return fatal.map_or(Ok(false), |cause| Err(self.failure(cause, self.tail.iter())));
+            boot.tail.push_back(line.into());
+            boot.tail.drain(..boot.tail.len().saturating_sub(TAIL_LINES));
+            let fail = |cause| bail!(self.failure(node, cause, Boot::last_words));
+            return fatal_kernel_message(line).map_or(Ok(()), fail);
         };
         match kind {
-            Kind::Started => self.step = Some(step.clone()),
-            Kind::Waiting => self.say(&format!("{step}: waiting for {text}")),
-            Kind::Note => self.say(&format!("{step}: {text}")),
-            Kind::Done => self.say(&step),
-            Kind::Log => self.step_log.push(text),
-            Kind::Failed => return Err(self.failure(&text, self.step_log.iter())),
+            Kind::Started => boot.step = Some(step.clone()),
+            Kind::Waiting => self.say_of(node, &format!("{step}: waiting for {text}")),
+            Kind::Note => self.say_of(node, &format!("{step}: {text}")),
+            Kind::Done => self.say_of(node, &step),
+            Kind::Log => boot.step_log.push(text),
+            Kind::Failed => bail!(self.failure(node, &text, |boot| boot.step_log.clone())),
         }
-        Ok(kind == Kind::Done && step == LAST_STEP)
+        if kind == Kind::Done && step == LAST_STEP {
+            self.booting.remove(node);
+        }
+        Ok(())
     }
 
-    fn failure<'a>(&self, cause: &str, log: impl Iterator<Item = &'a String>) -> anyhow::Error {
-        let when = match &self.step {
-            Some(step) => format!("at step `{step}`"),
-            None => "before its agent started".into(),
+    fn failure(&self, node: &str, cause: &str, log: fn(&Boot) -> Vec<String>) -> Problem {
+        let boot = self.booting.get(node);
+        let when = match boot.map(|boot| &boot.step) {
+            Some(Some(step)) => format!("at step `{step}`"),
+            Some(None) => "before its agent started".into(),
+            None => "after it was ready".into(),
         };
-        let log: String = log.map(|line| format!("\n| {line}")).collect();
+        let log: String =
+            boot.into_iter().flat_map(log).map(|line| format!("\n| {line}")).collect();
+        let node = if self.has_several { node } else { "the node" };
         let hint = "add --console to see all that the node prints";
-        Problem::new(format!("the node failed {when}: {cause}{log}")).hint(hint).into()
+        Problem::new(format!("{node} failed {when}: {cause}{log}")).hint(hint)
+    }
+}
+
+impl Boot {
+    fn last_words(&self) -> Vec<String> {
+        self.tail.clone().into()
     }
 }
 

@@ -6,7 +6,8 @@ use anyhow::{Result, ensure};
 use serde::{Deserialize, Serialize};
 use time::{Duration, OffsetDateTime};
 
-use crate::pki::{Authority, CLOCK_SKEW, Key, Validity, random};
+use super::JoinToken;
+use crate::pki::{Authority, CLOCK_SKEW, Certificate, Key, Validity, random};
 
 const PERMIT: Duration = Duration::DAY;
 
@@ -18,9 +19,21 @@ pub struct Secrets {
     pub ca: Authority,
     pub etcd_ca: Authority,
     pub front_proxy_ca: Authority,
+    /// Vouches for control planes' agents, and for those who may call any agent.
+    pub agent_ca: Authority,
+    pub join_token: JoinToken,
     pub service_account_key: Key,
     /// The first encrypts Secrets at rest, and any of them decrypts.
     pub encryption_keys: Vec<EncryptionKey>,
+}
+
+/// All that a worker knows of the secrets.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Invitation {
+    pub ca: Certificate,
+    pub agent_ca: Certificate,
+    pub join_token: JoinToken,
 }
 
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
@@ -45,6 +58,8 @@ impl Secrets {
             ca: Authority::generate("kubernetes", created)?,
             etcd_ca: Authority::generate("etcd-ca", created)?,
             front_proxy_ca: Authority::generate("front-proxy-ca", created)?,
+            agent_ca: Authority::generate("kimg-agents", created)?,
+            join_token: JoinToken::generate(),
             service_account_key: Key::generate()?,
             encryption_keys: vec![EncryptionKey { name: "key1".into(), secret: random() }],
         })
@@ -52,7 +67,9 @@ impl Secrets {
 
     pub fn check(&self) -> Result<()> {
         ensure!(!self.encryption_keys.is_empty(), "there is no encryption key");
-        [&self.ca, &self.etcd_ca, &self.front_proxy_ca].into_iter().try_for_each(Authority::check)
+        [&self.ca, &self.etcd_ca, &self.front_proxy_ca, &self.agent_ca]
+            .into_iter()
+            .try_for_each(Authority::check)
     }
 
     /// When the permit to found the cluster ends, unless the operator gives another.

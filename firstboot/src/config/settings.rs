@@ -6,18 +6,24 @@ use std::net::Ipv4Addr;
 
 use ipnet::Ipv4Net;
 use serde::{Deserialize, Deserializer, Serialize};
+use serde_json::{Map, Value};
 
-use super::{DnsName, Endpoint, Host};
+use super::{DnsName, Endpoint, Host, Pool, Proxy};
 
 pub const API_PORT: u16 = 6443;
 
 /// The prefix length of each node's share of the pod range.
 pub const NODE_PREFIX: u8 = 24;
 
-/// The agent must know where etcd's data is, to tell a blank node, and where the API answers.
-const RESERVED_FLAGS: [(Component, &str); 5] = [
+/// The agent must know where etcd's data is, who its members are, and where the API answers.
+const RESERVED_FLAGS: [(Component, &str); 10] = [
     (Component::Etcd, "config-file"),
     (Component::Etcd, "data-dir"),
+    (Component::Etcd, "force-new-cluster"),
+    (Component::Etcd, "initial-cluster"),
+    (Component::Etcd, "initial-cluster-state"),
+    (Component::Etcd, "initial-cluster-token"),
+    (Component::Etcd, "name"),
     (Component::Etcd, "wal-dir"),
     (Component::KubeApiserver, "bind-address"),
     (Component::KubeApiserver, "secure-port"),
@@ -43,6 +49,16 @@ pub struct Settings {
     pub cni: Cni,
     #[serde(default)]
     pub flags: BTreeMap<Component, Flags>,
+    #[serde(default)]
+    pub pools: BTreeMap<String, Pool>,
+    /// The `jwt` list of an AuthenticationConfiguration.
+    #[serde(default)]
+    pub oidc: Vec<Map<String, Value>>,
+    /// The `rules` of an audit Policy.
+    #[serde(default)]
+    pub audit: Vec<Map<String, Value>>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub proxy: Option<Proxy>,
 }
 
 fn default_pod_range() -> Ipv4Net {
@@ -88,6 +104,7 @@ impl Component {
         Self::Kubelet,
         Self::KubeProxy,
     ];
+    pub const OF_WORKERS: [Self; 3] = [Self::Containerd, Self::Kubelet, Self::KubeProxy];
 }
 
 impl fmt::Display for Component {
@@ -104,16 +121,16 @@ impl<'de> Deserialize<'de> for Flags {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
         #[derive(Deserialize)]
         #[serde(untagged, expecting = "a flag's value must be text, a whole number, true or false")]
-        enum Value {
+        enum Given {
             Text(String),
             Number(i64),
             Switch(bool),
         }
-        let flags = BTreeMap::<String, Value>::deserialize(deserializer)?;
+        let flags = BTreeMap::<String, Given>::deserialize(deserializer)?;
         let as_text = |(name, value)| match value {
-            Value::Text(text) => (name, text),
-            Value::Number(number) => (name, number.to_string()),
-            Value::Switch(on) => (name, on.to_string()),
+            Given::Text(text) => (name, text),
+            Given::Number(number) => (name, number.to_string()),
+            Given::Switch(on) => (name, on.to_string()),
         };
         Ok(Self(flags.into_iter().map(as_text).collect()))
     }
@@ -142,18 +159,31 @@ impl Settings {
     pub fn check(&self) -> Result<(), Invalid> {
         self.check_control_plane()?;
         self.check_ranges()?;
+        for (name, pool) in &self.pools {
+            if let Some((key, cause, hint)) = pool.fault() {
+                return invalid(&["pools", name, key], cause, hint);
+            }
+        }
+        if let Some((key, cause, hint)) = self.proxy.as_ref().and_then(Proxy::fault) {
+            return invalid(&["proxy", key], cause, hint);
+        }
         self.check_flags()
     }
 
     fn check_control_plane(&self) -> Result<(), Invalid> {
-        let cause = match self.control_plane[..] {
-            [Host::Address(address)] if address.is_loopback() || address.is_unspecified() => {
-                format!("other machines cannot reach {address}")
-            }
-            [_] => return Ok(()),
-            ref hosts => format!("this kimg forms clusters of one node, not {}", hosts.len()),
+        let hosts = &self.control_plane;
+        let is_local = |host: &&Host| matches!(host, Host::Address(a) if a.is_loopback() || a.is_unspecified());
+        let is_repeated = |host: &&Host| hosts.iter().filter(|other| other == host).count() > 1;
+        let cause = if ![1, 3, 5].contains(&hosts.len()) {
+            format!("a cluster has one, three or five control planes, not {}", hosts.len())
+        } else if let Some(host) = hosts.iter().find(is_local) {
+            format!("other machines cannot reach {host}")
+        } else if let Some(host) = hosts.iter().find(is_repeated) {
+            format!("{host} is listed twice")
+        } else {
+            return Ok(());
         };
-        invalid(&["control_plane"], cause, "list the address or DNS name of one machine")
+        invalid(&["control_plane"], cause, "list each control plane's address or DNS name")
     }
 
     fn check_ranges(&self) -> Result<(), Invalid> {

@@ -1,105 +1,102 @@
-//! Whether this node may start etcd, and on what data.
+//! What a blank control plane does: found a cluster with the others, or find that there is one.
 //!
 //! A blank disk does not mean that no cluster exists: the node may have been wiped, and an empty
-//! cluster in the old one's place would look healthy to all that trusted it.
+//! cluster in the old one's place would look healthy to all that trusted it. So a roll is committed
+//! only once *every* founder has promised it. A node that is pinned promises nothing, and so one
+//! surviving disk, heard or silent, is enough to prevent a second founding.
 
-use std::ops::Range;
+use kimg_firstboot::config::Host;
+use kimg_firstboot::remote::Peer;
+use kimg_firstboot::standing::{Candidate, Founder, Roll, Stage, Standing};
 
-use serde::{Deserialize, Serialize};
-use time::OffsetDateTime;
+use super::awaited::Awaited;
 
-/// How far this node has come in founding its cluster.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(deny_unknown_fields)]
-pub struct Founding {
-    /// etcd's cluster token, which sets this founding apart from any other with the same secrets.
-    #[serde(with = "hex")]
-    pub id: [u8; 16],
-    /// Recorded once etcd has answered, and before an API server first starts.
-    pub complete: bool,
-}
-
-#[derive(Clone, Debug)]
-pub struct Situation {
-    pub founding: Option<Founding>,
-    pub has_data: bool,
-    pub now: OffsetDateTime,
-    pub permit: Range<OffsetDateTime>,
-}
+/// Each entry of `control_plane`, this node's too, with what its agent said if it answered.
+pub type Seats = [(Host, Option<Peer>)];
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Permit {
+    /// The clock is so far behind that any permit would look current.
+    Unknown,
+    Holds,
+    Ended,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Decision {
-    /// Start a new cluster. Any data here is from an attempt that no client ever wrote to.
-    Found,
-    Resume(Founding),
-    AwaitClock,
-    Refuse(Refusal),
+    /// Make this durable, and only then let peers see it.
+    Record(Standing),
+    /// A peer will never accept this node's nonce again, so it needs another.
+    Redraw,
+    Wait(Awaited),
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Refusal {
-    PermitEnded,
-    DataLost,
-    DataUnexplained,
-}
-
-pub fn decide(situation: &Situation) -> Decision {
-    let Situation { founding, has_data, now, permit } = situation;
-    match (founding, has_data) {
-        (Some(founding @ Founding { complete: true, .. }), true) => Decision::Resume(*founding),
-        (Some(Founding { complete: true, .. }), false) => Decision::Refuse(Refusal::DataLost),
-        (None, true) => Decision::Refuse(Refusal::DataUnexplained),
-        // A clock that is far behind would make any permit look current.
-        _ if *now < permit.start => Decision::AwaitClock,
-        _ if *now >= permit.end => Decision::Refuse(Refusal::PermitEnded),
-        _ => Decision::Found,
+pub fn decide(own: &Candidate, seats: &Seats, permit: Permit) -> Decision {
+    let peers = || seats.iter().filter_map(|(_, peer)| peer.as_ref());
+    let has_twin = |a: &&Peer| peers().any(|b| a.name == b.name && a.seat != b.seat);
+    if let Some(twin) = peers().find(has_twin) {
+        return Decision::Wait(Awaited::DistinctNames(twin.name.clone()));
+    }
+    if let Some(roll) = peers().find_map(|peer| peer.standing.roll()) {
+        let is_founder = roll.nonces().any(|nonce| nonce == own.nonce);
+        let stage = if is_founder { Stage::Founder } else { Stage::Outside };
+        return Decision::Record(Standing::Pinned(roll.clone(), stage));
+    }
+    if permit == Permit::Unknown {
+        return Decision::Wait(Awaited::Clock);
+    }
+    let silent = seats_where(seats, |peer| peer.is_none());
+    if !silent.is_empty() {
+        return Decision::Wait(Awaited::Founders(silent));
+    }
+    if peers().filter_map(candidate).any(|peer| peer.superseded.contains(&own.nonce)) {
+        return Decision::Redraw;
+    }
+    let founder = |peer: &Peer| {
+        let (seat, name) = (peer.seat.clone(), peer.name.clone());
+        Some(Founder { seat, name, nonce: candidate(peer)?.nonce })
+    };
+    let roll = Roll(peers().filter_map(founder).collect());
+    if own.promise.as_ref() == Some(&roll) {
+        commit(roll, seats)
+    } else if permit == Permit::Ended {
+        Decision::Wait(Awaited::Permit)
+    } else {
+        promise(own, roll)
     }
 }
 
-impl Refusal {
-    pub fn explain(self) -> &'static str {
-        match self {
-            Self::PermitEnded => {
-                "this node is blank, and its permit to found a cluster has ended. If the cluster \
-                 never existed or is meant to start empty, give the node user-data from `kimg \
-                 cluster user-data --found-until TIME`"
-            }
-            Self::DataLost => {
-                "this node has held a cluster, but /var/lib/etcd is empty. Put etcd's data back, \
-                 or write the image to the disk again to start afresh"
-            }
-            Self::DataUnexplained => {
-                "/var/lib/etcd holds data, but /var/lib/kimg/node.json is missing. The data is \
-                 untouched: put that file back, or write the image to the disk again to start afresh"
-            }
-        }
+fn promise(own: &Candidate, roll: Roll) -> Decision {
+    // Going back on a promise could complete a roll that another node takes for abandoned.
+    let revived = roll.0.iter().filter(|founder| own.superseded.contains(&founder.nonce));
+    let revived: Vec<_> = revived.map(|founder| founder.seat.clone()).collect();
+    if !revived.is_empty() {
+        return Decision::Wait(Awaited::Promises(revived));
+    }
+    let earlier = own.promise.iter().flat_map(Roll::nonces);
+    let dropped = earlier.filter(|old| roll.nonces().all(|new| new != *old));
+    let superseded = own.superseded.iter().copied().chain(dropped).collect();
+    Decision::Record(Standing::Blank(Candidate { promise: Some(roll), superseded, ..*own }))
+}
+
+fn commit(roll: Roll, seats: &Seats) -> Decision {
+    let lagging = seats_where(seats, |peer| {
+        peer.and_then(|it| candidate(it)?.promise.as_ref()) != Some(&roll)
+    });
+    if lagging.is_empty() {
+        Decision::Record(Standing::Pinned(roll, Stage::Founder))
+    } else {
+        Decision::Wait(Awaited::Promises(lagging))
     }
 }
 
-#[cfg(test)]
-mod tests {
-    use time::Duration;
-
-    use super::Decision::*;
-    use super::Refusal::*;
-    use super::*;
-
-    #[test]
-    fn every_situation_has_its_decision() {
-        let begun = Founding { id: [1; 16], complete: false };
-        let complete = Founding { complete: true, ..begun };
-        let day = |number| OffsetDateTime::UNIX_EPOCH + Duration::days(number);
-        let by_permit = [AwaitClock, Found, Refuse(PermitEnded)];
-        for (founding, has_data, before_during_and_after_permit) in [
-            (None, false, by_permit),
-            (None, true, [Refuse(DataUnexplained); 3]),
-            (Some(begun), false, by_permit),
-            (Some(begun), true, by_permit),
-            (Some(complete), false, [Refuse(DataLost); 3]),
-            (Some(complete), true, [Resume(complete); 3]),
-        ] {
-            let at = |now| decide(&Situation { founding, has_data, now, permit: day(1)..day(2) });
-            assert_eq!([0, 1, 2].map(day).map(at), before_during_and_after_permit);
-        }
+fn candidate(peer: &Peer) -> Option<&Candidate> {
+    match &peer.standing {
+        Standing::Blank(candidate) => Some(candidate),
+        Standing::Pinned(..) => None,
     }
+}
+
+pub fn seats_where(seats: &Seats, test: impl Fn(Option<&Peer>) -> bool) -> Vec<Host> {
+    seats.iter().filter(|(_, peer)| test(peer.as_ref())).map(|(seat, _)| seat.clone()).collect()
 }

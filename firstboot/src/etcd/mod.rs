@@ -1,71 +1,65 @@
 //! This node's etcd member.
 
-pub mod founding;
+mod awaited;
+mod data;
+mod founding;
+mod gateway;
+mod joining;
+pub mod membership;
+#[cfg(test)]
+mod simulation;
 
-use std::path::Path;
+use std::time::Duration;
 
-use anyhow::{Result, bail};
-use kimg_firstboot::config::{Component, NodeConfig};
-use kimg_firstboot::pki::{Subject, random};
-use time::OffsetDateTime;
+use kimg_firstboot::config::{Component, Host};
+use kimg_firstboot::pki::Subject;
+use kimg_firstboot::standing::{Roll, Stage};
 
-use self::founding::{Decision, Founding, Situation};
 use crate::plan::{Ca, Node, Plan};
-use crate::step::Poll;
 
-const DATA: &str = "/var/lib/etcd";
-const MEMBER: &str = "/var/lib/etcd/member";
-/// Without its log, etcd takes a member for new.
-const LOG: &str = "/var/lib/etcd/member/wal";
+const CLIENT_PORT: u16 = 2379;
+const PEER_PORT: u16 = 2380;
 pub const CLIENT_URL: &str = "https://127.0.0.1:2379";
 const METRICS_URL: &str = "http://127.0.0.1:2381";
 
-/// Decides on the founding that etcd is to start under. A new one is not yet recorded.
-pub fn settle(founding: Option<Founding>, config: &NodeConfig) -> Result<Poll<Founding>> {
-    let now = OffsetDateTime::now_utc();
-    let has_data = if founding.is_some() { holds_files(LOG)? } else { holds_files(MEMBER)? };
-    let permit = config.secrets.earliest()..config.found_until;
-    Ok(match founding::decide(&Situation { founding, has_data, now, permit }) {
-        Decision::Found => Poll::Ready(Founding { id: random(), complete: false }),
-        Decision::Resume(founding) => Poll::Ready(founding),
-        Decision::AwaitClock => {
-            Poll::Pending(format!("the clock to be set: it says {}", now.date()))
-        }
-        Decision::Refuse(refusal) => bail!(refusal.explain()),
-    })
+/// The member that etcd is to start as. Once it has data, it goes by that.
+pub struct Launch<'a> {
+    pub seat: &'a Host,
+    pub roll: &'a Roll,
+    pub stage: &'a Stage,
 }
 
-fn holds_files(folder: &str) -> Result<bool> {
-    Ok(Path::new(folder).try_exists()? && fs_err::read_dir(folder)?.next().is_some())
+/// A member is known by its seat, so that one under a DNS name may change its address.
+fn peer_url(seat: &Host) -> String {
+    format!("https://{seat}:{PEER_PORT}")
 }
 
-/// Removes what an interrupted founding left, which etcd may be unable to start from.
-pub fn discard_attempt() -> Result<()> {
-    if Path::new(MEMBER).try_exists()? {
-        crate::services::stop(Component::Etcd)?;
-        fs_err::remove_dir_all(MEMBER)?;
-    }
-    Ok(())
-}
-
-pub fn plan(plan: &mut Plan, node: &Node) {
+pub fn plan(plan: &mut Plan, node: &Node, Launch { seat, roll, stage }: &Launch) {
     let Node { name, address, .. } = node;
+    let founders = || roll.0.iter().map(|founder| &founder.seat).collect();
+    let (state, members): (_, Vec<_>) = match stage {
+        Stage::Founder => ("new", founders()),
+        Stage::Learner(members) => ("existing", members.iter().collect()),
+        Stage::Outside | Stage::Voter => ("existing", founders()),
+    };
+    let members: Vec<_> = members.iter().map(|it| format!("{it}={}", peer_url(it))).collect();
+    let hosts = [node.own_hosts(), vec![seat.to_string()]].concat();
     // etcd's gateway dials its own server with the serving certificate.
-    let subject = Subject { client: true, ..Subject::server(name.as_str(), node.own_hosts()) };
+    let subject = Subject { client: true, ..Subject::server(name.as_str(), hosts) };
     let server = plan.certificate("etcd/server", Ca::Etcd, subject.clone());
     let peer = plan.certificate("etcd/peer", Ca::Etcd, subject);
     let ca = Ca::Etcd.files().certificate;
-    let client_url = format!("https://{address}:2379");
-    let peer_url = format!("https://{address}:2380");
+    let client_url = format!("https://{address}:{CLIENT_PORT}");
     plan.command(Component::Etcd)
-        .flag("name", name)
-        .flag("data-dir", DATA)
+        .flag("name", seat)
+        .flag("data-dir", data::FOLDER)
         .flag("listen-client-urls", format!("{CLIENT_URL},{client_url}"))
         .flag("advertise-client-urls", client_url)
-        .flag("listen-peer-urls", &peer_url)
-        .flag("initial-advertise-peer-urls", &peer_url)
-        .flag("initial-cluster", format!("{name}={peer_url}"))
-        .flag("initial-cluster-token", hex::encode(node.founding.id))
+        .flag("listen-peer-urls", format!("https://{address}:{PEER_PORT}"))
+        .flag("initial-advertise-peer-urls", peer_url(seat))
+        .flag("initial-cluster", members.join(","))
+        .flag("initial-cluster-state", state)
+        .flag("initial-cluster-token", roll.id())
         .flag("listen-metrics-urls", METRICS_URL)
         .flag("cert-file", server.certificate)
         .flag("key-file", server.key)
@@ -83,11 +77,9 @@ pub fn plan(plan: &mut Plan, node: &Node) {
     }
 }
 
-pub fn health() -> Poll<()> {
-    let client = crate::kube::api::client().build().new_agent();
-    match client.get(format!("{METRICS_URL}/health")).call() {
-        Ok(response) if response.status().is_success() => Poll::Ready(()),
-        Ok(_) => Poll::Pending("etcd to elect a leader".into()),
-        Err(error) => Poll::Pending(format!("etcd to answer ({error})")),
-    }
+/// Whether this member has a leader, and can read through a quorum.
+pub fn is_healthy() -> bool {
+    let client = crate::kube::api::client().timeout_global(Some(Duration::from_secs(3)));
+    let reply = client.build().new_agent().get(format!("{METRICS_URL}/health")).call();
+    reply.is_ok_and(|reply| reply.status().is_success())
 }

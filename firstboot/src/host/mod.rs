@@ -11,11 +11,11 @@ mod scripts;
 mod set_up;
 mod volumes;
 
-use std::net::{IpAddr, Ipv4Addr};
+use std::net::{IpAddr, Ipv4Addr, UdpSocket};
 
 use anyhow::{Context, Result};
 use ipnet::Ipv4Net;
-use kimg_firstboot::config::{DnsName, Host};
+use kimg_firstboot::config::{API_PORT, DnsName, Host};
 
 use crate::step::Poll;
 use crate::system::{self, PUBLIC};
@@ -40,28 +40,43 @@ fn set_name(name: &DnsName) -> Result<()> {
     system::write("/etc/hostname", format!("{name}\n"), PUBLIC)
 }
 
-/// Finds which of `hosts` this machine is.
-pub fn find_among(hosts: &[Host]) -> Result<Poll<Link>> {
-    let wanted: Vec<_> = hosts.iter().flat_map(resolve).collect();
+fn links() -> Result<Vec<Link>> {
     let links = nix::ifaddrs::getifaddrs()?.filter_map(|entry| {
         let address = entry.address?.as_sockaddr_in()?.ip();
         (!address.is_loopback()).then_some(Link { interface: entry.interface_name, address })
     });
-    let links: Vec<_> = links.collect();
-    Ok(match links.iter().find(|link| wanted.contains(&link.address)) {
-        Some(link) => Poll::Ready(link.clone()),
-        None => {
-            let hosts: Vec<_> = hosts.iter().map(Host::to_string).collect();
-            let own: Vec<_> = links.iter().map(|link| link.address).collect();
-            let hosts = hosts.join(", ");
-            Poll::Pending(format!(
-                "an address in control_plane ({hosts}); this machine has {own:?}"
-            ))
-        }
-    })
+    Ok(links.collect())
 }
 
-fn resolve(host: &Host) -> Vec<Ipv4Addr> {
+fn lacking<T>(what: &str, hosts: &[Host], links: &[Link]) -> Poll<T> {
+    let hosts: Vec<_> = hosts.iter().map(Host::to_string).collect();
+    let own: Vec<_> = links.iter().map(|link| link.address).collect();
+    Poll::Pending(format!("{what} control_plane ({}); this machine has {own:?}", hosts.join(", ")))
+}
+
+/// Finds which of `hosts` this machine is.
+pub fn find_among(hosts: &[Host]) -> Result<Poll<(Link, Host)>> {
+    let links = links()?;
+    let found = hosts.iter().find_map(|host| {
+        let addresses = resolve(host);
+        Some((links.iter().find(|link| addresses.contains(&link.address))?.clone(), host.clone()))
+    });
+    Ok(found.map_or_else(|| lacking("an address in", hosts, &links), Poll::Ready))
+}
+
+/// Finds the address from which this machine reaches `hosts`.
+pub fn find_towards(hosts: &[Host]) -> Result<Poll<Link>> {
+    let links = links()?;
+    let found = hosts.iter().flat_map(resolve).find_map(|address| {
+        // Connecting a datagram socket picks a route, and sends nothing.
+        let socket = UdpSocket::bind((Ipv4Addr::UNSPECIFIED, 0)).ok()?;
+        let source = socket.connect((address, API_PORT)).and_then(|()| socket.local_addr()).ok()?;
+        links.iter().find(|link| IpAddr::V4(link.address) == source.ip()).cloned()
+    });
+    Ok(found.map_or_else(|| lacking("a route to", hosts, &links), Poll::Ready))
+}
+
+pub fn resolve(host: &Host) -> Vec<Ipv4Addr> {
     let only_v4 = |address| if let IpAddr::V4(address) = address { Some(address) } else { None };
     look_up(&host.to_string()).into_iter().filter_map(only_v4).collect()
 }

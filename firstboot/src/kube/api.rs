@@ -1,17 +1,24 @@
-//! A client for the few things that the agent asks of the API server.
+//! A client for the few things that the agent asks of the API server, and of etcd.
 
-use std::sync::Arc;
+use std::collections::BTreeMap;
+use std::io::{BufRead, BufReader};
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
+use kimg_firstboot::config::JoinToken;
 use kimg_firstboot::pki::{Certificate, Identity};
+use kimg_firstboot::remote::crypto;
+use serde::Deserialize;
+use serde::de::DeserializeOwned;
 use serde_json::Value;
+use ureq::Body;
 use ureq::config::ConfigBuilder;
-use ureq::http::{Request, StatusCode};
+use ureq::http::{Request, Response, StatusCode};
 use ureq::tls::{self, ClientCert, PrivateKey, RootCerts, TlsConfig};
 use ureq::typestate::AgentScope;
 
-use super::LOCAL_API;
+/// How long a watch lasts before all is listed afresh.
+const WATCH: Duration = Duration::from_secs(300);
 
 /// The settings for talking to this node's own services.
 pub fn client() -> ConfigBuilder<AgentScope> {
@@ -19,20 +26,52 @@ pub fn client() -> ConfigBuilder<AgentScope> {
     ureq::Agent::config_builder().proxy(None).http_status_as_error(false).timeout_global(timeout)
 }
 
-pub struct Api(ureq::Agent);
+/// The objects of one kind, by name.
+pub type Objects<T> = BTreeMap<String, T>;
+
+pub enum Credentials<'a> {
+    None,
+    Token(&'a JoinToken),
+    /// A certificate and its key.
+    Pem(String),
+}
+
+impl Credentials<'_> {
+    pub fn of(identity: &Identity) -> Self {
+        Self::Pem([identity.certificate.pem(), identity.key.pem()].concat())
+    }
+}
+
+pub struct Api {
+    client: ureq::Agent,
+    server: String,
+    token: Option<JoinToken>,
+    timeout: Duration,
+}
 
 impl Api {
-    pub fn new(ca: &Certificate, identity: &Identity) -> Result<Self> {
-        let parse =
-            |certificate: &Certificate| tls::Certificate::from_pem(certificate.pem().as_ref());
-        let key = PrivateKey::from_pem(identity.key.pem().as_ref())?;
-        #[allow(deprecated, reason = "ring has no post-quantum key exchange; this is loopback")]
-        let provider = rustls::crypto::ring::default_provider();
+    pub fn new(server: String, ca: &Certificate, credentials: Credentials) -> Result<Self> {
+        let parse = |pem: &str| tls::Certificate::from_pem(pem.as_ref());
+        let (token, certificate) = match credentials {
+            Credentials::None => (None, None),
+            Credentials::Token(token) => (Some(token.clone()), None),
+            Credentials::Pem(pem) => {
+                let key = PrivateKey::from_pem(pem.as_ref())?;
+                (None, Some(ClientCert::new_with_certs(&[parse(&pem)?], key)))
+            }
+        };
         let tls = TlsConfig::builder()
-            .unversioned_rustls_crypto_provider(Arc::new(provider))
-            .root_certs(RootCerts::new_with_certs(&[parse(ca)?]))
-            .client_cert(Some(ClientCert::new_with_certs(&[parse(&identity.certificate)?], key)));
-        Ok(Self(client().tls_config(tls.build()).build().new_agent()))
+            .unversioned_rustls_crypto_provider(crypto())
+            .root_certs(RootCerts::new_with_certs(&[parse(ca.pem())?]))
+            .client_cert(certificate);
+        // A node holds a dozen connections, and the default buffers are 256 KiB for each.
+        let config = client().input_buffer_size(32 << 10).output_buffer_size(32 << 10);
+        let client = config.tls_config(tls.build()).build().new_agent();
+        Ok(Self { client, server, token, timeout: Duration::from_secs(30) })
+    }
+
+    pub fn within(self, timeout: Duration) -> Self {
+        Self { timeout, ..self }
     }
 
     /// Why the server is not ready, if it is not.
@@ -63,8 +102,21 @@ impl Api {
     pub fn apply(&self, object: &Value) -> Result<Value> {
         let path = path_of(object).context("an object lacks its apiVersion, kind or name")?;
         let url = format!("{path}?fieldManager=kimg&force=true");
-        let attempt = || self.send("PATCH", &url, &object.to_string());
-        // A server that has just started may be swamped, and applying twice does no harm.
+        object_in(self.insist("PATCH", &url, object)?)
+            .with_context(|| format!("cannot apply {path}"))
+    }
+
+    /// Leaves an object that exists as it is.
+    pub fn create(&self, path: &str, object: &Value) -> Result<()> {
+        match self.insist("POST", path, object)? {
+            (StatusCode::CONFLICT, _) => Ok(()),
+            reply => object_in(reply).map(drop).with_context(|| format!("cannot add to {path}")),
+        }
+    }
+
+    /// For requests that do no harm twice, since a server that has just started may be swamped.
+    fn insist(&self, method: &str, path: &str, object: &Value) -> Result<(StatusCode, String)> {
+        let attempt = || self.send(method, path, &object.to_string());
         let mut reply = attempt();
         for seconds in [1, 2, 4, 8] {
             if reply.as_ref().is_ok_and(|(status, _)| !status.is_server_error() && *status != 429) {
@@ -73,17 +125,99 @@ impl Api {
             std::thread::sleep(Duration::from_secs(seconds));
             reply = attempt();
         }
-        object_in(reply?).with_context(|| format!("cannot apply {path}"))
+        reply
+    }
+
+    pub fn write(&self, method: &str, path: &str, object: &Value) -> Result<Value> {
+        object_in(self.send(method, path, &object.to_string())?)
+    }
+
+    /// Gives the objects, and the version from which to watch them.
+    pub fn list<T: DeserializeOwned>(&self, path: &str) -> Result<(Objects<T>, String)> {
+        let list: List<T> = serde_json::from_reader(self.stream(path, self.timeout)?)?;
+        let objects = list.items.into_iter().map(|Named(name, object)| (name, object));
+        Ok((objects.collect(), list.metadata.resource_version))
+    }
+
+    /// Shows `react` the objects, and again at each change that `T` can see, for some minutes.
+    pub fn watch<T: DeserializeOwned + PartialEq>(
+        &self,
+        path: &str,
+        mut react: impl FnMut(&Objects<T>) -> Result<()>,
+    ) -> Result<()> {
+        let (mut objects, version) = self.list(path)?;
+        react(&objects)?;
+        let separator = if path.contains('?') { '&' } else { '?' };
+        let query = format!("watch=1&resourceVersion={version}&timeoutSeconds={}", WATCH.as_secs());
+        for line in self.stream(&format!("{path}{separator}{query}"), WATCH + self.timeout)?.lines()
+        {
+            let mut event: Value = serde_json::from_str(&line?)?;
+            let Named(name, object) = Named::try_from(event["object"].take())?;
+            if event["type"] == "DELETED" {
+                objects.remove(&name);
+            } else if objects.get(&name) == Some(&object) {
+                continue;
+            } else {
+                objects.insert(name, object);
+            }
+            react(&objects)?;
+        }
+        Ok(())
+    }
+
+    fn stream(&self, path: &str, timeout: Duration) -> Result<impl BufRead + use<>> {
+        let response = self.call("GET", path, "", timeout)?;
+        ensure!(response.status().is_success(), "cannot get {path}: {}", response.status());
+        Ok(BufReader::new(response.into_body().into_reader()))
     }
 
     fn send(&self, method: &str, path: &str, body: &str) -> Result<(StatusCode, String)> {
-        let request = Request::builder().method(method).uri(format!("{LOCAL_API}{path}"));
-        let response = match body {
-            "" => self.0.run(request.body(())?),
-            _ => self.0.run(request.header("Content-Type", APPLY_PATCH).body(body)?),
-        };
-        let mut response = response.context("the API server does not answer")?;
+        let mut response = self.call(method, path, body, self.timeout)?;
         Ok((response.status(), response.body_mut().read_to_string()?))
+    }
+
+    fn call(
+        &self,
+        method: &str,
+        path: &str,
+        body: &str,
+        timeout: Duration,
+    ) -> Result<Response<Body>> {
+        let mut request = Request::builder().method(method).uri(format!("{}{path}", self.server));
+        if let Some(token) = &self.token {
+            request = request.header("Authorization", format!("Bearer {}", token.text()));
+        }
+        let kind = if method == "PATCH" { APPLY_PATCH } else { "application/json" };
+        let request = request.header("Content-Type", kind).body(body)?;
+        let request = self.client.configure_request(request).timeout_global(Some(timeout));
+        self.client.run(request.build()).context("the server does not answer")
+    }
+}
+
+#[derive(Deserialize)]
+#[serde(bound = "T: DeserializeOwned")]
+struct List<T> {
+    metadata: ListMetadata,
+    items: Vec<Named<T>>,
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "camelCase")]
+struct ListMetadata {
+    resource_version: String,
+}
+
+/// An object is cut down to `T` as soon as it is read, so that a long list takes little memory.
+#[derive(Deserialize)]
+#[serde(try_from = "Value", bound = "T: DeserializeOwned")]
+struct Named<T>(String, T);
+
+impl<T: DeserializeOwned> TryFrom<Value> for Named<T> {
+    type Error = anyhow::Error;
+
+    fn try_from(object: Value) -> Result<Self> {
+        let name = object["metadata"]["name"].as_str().context("the watch has expired")?.into();
+        Ok(Self(name, serde_json::from_value(object)?))
     }
 }
 

@@ -1,32 +1,44 @@
 //! The API server, the controller manager and the scheduler.
 
+use anyhow::Result;
 use base64::prelude::{BASE64_STANDARD, Engine};
-use kimg_firstboot::config::{API_PORT, Component, NODE_PREFIX, Secrets};
-use kimg_firstboot::pki::Subject;
+use kimg_firstboot::config::{API_PORT, Component, NODE_PREFIX, Secrets, Settings};
+use kimg_firstboot::kubeconfig::ADMINS;
+use kimg_firstboot::pki::{Key, Subject};
 use serde_json::json;
 
-use super::plan_client;
+use super::{Server, kubeconfig, plan_client};
 use crate::etcd;
-use crate::plan::Content::{Private, Public, Template};
-use crate::plan::{Ca, CommandLine, Node, PKI, Plan};
+use crate::plan::Content::{Private, Public};
+use crate::plan::{Ca, CommandLine, Node, PKI, Plan, issue};
+use crate::system::{self, PRIVATE};
 
 const FRONT_PROXY_CLIENT: &str = "front-proxy-client";
 
-pub fn plan(plan: &mut Plan, node: &Node) {
+pub fn plan(plan: &mut Plan, node: &Node, secrets: &Secrets) {
     for ca in [Ca::Kubernetes, Ca::Etcd, Ca::FrontProxy] {
-        let certificate = ca.of(&node.config.secrets).certificate.pem();
+        let certificate = ca.of(secrets).certificate.pem();
         plan.file(ca.files().certificate, Public(certificate.into()));
     }
-    let signing_key = node.config.secrets.service_account_key.pem();
+    let signing_key = secrets.service_account_key.pem();
     let signing_key = plan.file(format!("{PKI}/sa.key"), Private(signing_key.into()));
-    api_server(plan, node, &signing_key);
-    controller_manager(plan, node, &signing_key);
+    api_server(plan, node, secrets, &signing_key);
+    audit(plan, &node.config.cluster);
+    controller_manager(plan, node, secrets, &signing_key);
     controller(plan, node, Component::KubeScheduler, "scheduler");
 }
 
-fn api_server(plan: &mut Plan, node: &Node, signing_key: &str) {
-    let (cluster, secrets) = (&node.config.cluster, &node.config.secrets);
-    let serving = Subject::server("kube-apiserver", api_hosts(node));
+pub fn write_admin_kubeconfig(node: &Node, secrets: &Secrets) -> Result<()> {
+    let admin = Subject::client("admin").in_group(ADMINS);
+    let admin = issue(secrets, Ca::Kubernetes, &admin, Key::generate()?)?;
+    let text = kubeconfig(node, Server::Any).embedding("admin", &admin);
+    system::write("/etc/kubernetes/admin.conf", text, PRIVATE)
+}
+
+fn api_server(plan: &mut Plan, node: &Node, secrets: &Secrets, signing_key: &str) {
+    let cluster = &node.config.cluster;
+    let hosts = [node.own_hosts(), shared_api_hosts(cluster)].concat();
+    let serving = Subject::server("kube-apiserver", hosts);
     let serving = plan.certificate("apiserver", Ca::Kubernetes, serving);
     let mut client = |name, ca, user| plan.certificate(name, ca, Subject::client(user));
     let to_etcd = client("apiserver-etcd-client", Ca::Etcd, "kube-apiserver-etcd-client");
@@ -36,7 +48,8 @@ fn api_server(plan: &mut Plan, node: &Node, signing_key: &str) {
     let verifying_key = Public(secrets.service_account_key.public_pem());
     let verifying_key = plan.file(format!("{PKI}/sa.pub"), verifying_key);
     let encryption = plan.file("/etc/kubernetes/encryption.json", Private(encryption(secrets)));
-    let authentication = plan.file("/etc/kubernetes/authentication.yaml", Template);
+    let authentication =
+        plan.file("/etc/kubernetes/authentication.json", Public(authentication(cluster)));
 
     plan.command(Component::KubeApiserver)
         .flag("advertise-address", node.address)
@@ -45,6 +58,7 @@ fn api_server(plan: &mut Plan, node: &Node, signing_key: &str) {
         .flag("tls-private-key-file", serving.key)
         .flag("client-ca-file", Ca::Kubernetes.files().certificate)
         .flag("authentication-config", authentication)
+        .flag("enable-bootstrap-token-auth", true)
         .flag("authorization-mode", "Node,RBAC")
         .flag("enable-admission-plugins", "NodeRestriction")
         .flag("allow-privileged", true)
@@ -75,16 +89,42 @@ fn api_server(plan: &mut Plan, node: &Node, signing_key: &str) {
 
 const API_NAME: &str = "kubernetes.default.svc";
 
-fn api_hosts(node: &Node) -> Vec<String> {
-    let cluster = &node.config.cluster;
-    let mut hosts = node.own_hosts();
-    hosts.extend(cluster.control_plane.iter().chain(&cluster.extra_names).map(ToString::to_string));
+/// The names and addresses that every API server's certificate has.
+pub fn shared_api_hosts(cluster: &Settings) -> Vec<String> {
+    let listed = cluster.control_plane.iter().chain(&cluster.extra_names);
+    let mut hosts: Vec<_> = listed.map(ToString::to_string).collect();
     hosts.extend([cluster.endpoint().host.to_string(), cluster.api_service().to_string()]);
     hosts.extend(["kubernetes", "kubernetes.default", API_NAME].map(String::from));
     hosts.push(format!("{API_NAME}.{}", cluster.dns_domain));
     hosts.sort();
     hosts.dedup();
     hosts
+}
+
+fn authentication(cluster: &Settings) -> String {
+    let health_checks = ["/healthz", "/livez", "/readyz"].map(|path| json!({ "path": path }));
+    let config = json!({
+        "apiVersion": "apiserver.config.k8s.io/v1beta1",
+        "kind": "AuthenticationConfiguration",
+        "anonymous": { "enabled": true, "conditions": health_checks },
+        "jwt": cluster.oidc,
+    });
+    config.to_string()
+}
+
+fn audit(plan: &mut Plan, cluster: &Settings) {
+    if cluster.audit.is_empty() {
+        return;
+    }
+    let policy =
+        json!({ "apiVersion": "audit.k8s.io/v1", "kind": "Policy", "rules": cluster.audit });
+    let policy = plan.file("/etc/kubernetes/audit-policy.json", Public(policy.to_string()));
+    plan.command(Component::KubeApiserver)
+        .flag("audit-policy-file", policy)
+        .flag("audit-log-path", "/var/log/kubernetes/audit.log")
+        // The log shares a partition with etcd.
+        .flag("audit-log-maxsize", 50)
+        .flag("audit-log-maxbackup", 3);
 }
 
 fn encryption(secrets: &Secrets) -> String {
@@ -100,9 +140,9 @@ fn encryption(secrets: &Secrets) -> String {
     config.to_string()
 }
 
-fn controller_manager(plan: &mut Plan, node: &Node, signing_key: &str) {
+fn controller_manager(plan: &mut Plan, node: &Node, secrets: &Secrets, signing_key: &str) {
     let (cluster, ca) = (&node.config.cluster, Ca::Kubernetes.files());
-    plan.file(&ca.key, Private(node.config.secrets.ca.key.pem().into()));
+    plan.file(&ca.key, Private(secrets.ca.key.pem().into()));
     controller(plan, node, Component::KubeControllerManager, "controller-manager")
         .flag("cluster-name", &cluster.name)
         .flag("allocate-node-cidrs", true)
@@ -127,7 +167,8 @@ fn controller<'a>(
     component: Component,
     name: &str,
 ) -> &'a mut CommandLine {
-    let kubeconfig = plan_client(plan, node, name, Subject::client(format!("system:{component}")));
+    let kubeconfig =
+        plan_client(plan, node, Server::Own, name, Subject::client(format!("system:{component}")));
     // Given no certificate, each would first spend time on RSA keys for one of its own.
     let serving = Subject::server(component.to_string(), node.own_hosts());
     let serving = plan.certificate(name, Ca::Kubernetes, serving);

@@ -1,26 +1,89 @@
 //! Kubernetes: how its components are set up, and what the agent asks of its API.
 
 pub mod api;
+pub mod approval;
+pub mod balancer;
+pub mod bootstrap;
 pub mod control_plane;
+mod csr;
+pub mod nodes;
 pub mod objects;
 pub mod worker;
 
+use std::time::Duration;
+
+use anyhow::Result;
 use kimg_firstboot::kubeconfig::Kubeconfig;
-use kimg_firstboot::pki::Subject;
+use kimg_firstboot::pki::{Key, Subject};
+use serde::de::DeserializeOwned;
 
-use crate::plan::{Ca, Content, Node, Plan};
+use self::api::{Api, Credentials, Objects};
+use crate::plan::{self, Ca, Content, Node, Plan};
 
-/// Where everything on this node reaches the API.
-const LOCAL_API: &str = "https://127.0.0.1:6443";
+/// Which API server a client on this node talks to.
+#[derive(Clone, Copy)]
+enum Server {
+    /// The node's own, which is never older than its controllers.
+    Own,
+    Any,
+}
 
-pub fn kubeconfig<'a>(node: &Node<'a>) -> Kubeconfig<'a> {
-    let (cluster, ca) = (node.config.cluster.name.as_str(), &node.config.secrets.ca.certificate);
-    Kubeconfig { cluster, server: LOCAL_API, ca }
+impl Server {
+    fn url(self, node: &Node) -> String {
+        match self {
+            Self::Any if !node.is_alone() => format!("https://{}", balancer::ADDRESS),
+            _ => "https://127.0.0.1:6443".into(),
+        }
+    }
+}
+
+/// The agent's own client. On a worker it has the kubelet's rights, and fails until that has any.
+pub fn connect(node: &Node) -> Result<Api> {
+    let (server, credentials) = match node.config.role.secrets() {
+        Some(secrets) => {
+            let agent = Subject::client("kimg:agent").in_group("system:masters");
+            let agent = plan::issue(secrets, Ca::Kubernetes, &agent, Key::generate()?)?;
+            (Server::Own, Credentials::of(&agent))
+        }
+        None => {
+            (Server::Any, Credentials::Pem(fs_err::read_to_string(bootstrap::CLIENT_CERTIFICATE)?))
+        }
+    };
+    Api::new(server.url(node), node.config.role.ca(), credentials)
+}
+
+/// Shows `react` the objects at `path` whenever they change, and again soon if it fails.
+pub fn follow<T: DeserializeOwned + PartialEq>(
+    node: &Node,
+    path: &str,
+    mut react: impl FnMut(&Api, &Objects<T>) -> Result<()>,
+) -> ! {
+    let mut last_complaint = None;
+    loop {
+        let outcome = connect(node).and_then(|api| api.watch(path, |objects| react(&api, objects)));
+        let complaint = outcome.err().map(|error| format!("{error:#}"));
+        if let Some(text) = complaint.as_ref().filter(|_| complaint != last_complaint) {
+            eprintln!("following {path}: {text}");
+        }
+        std::thread::sleep(Duration::from_secs(if complaint == last_complaint { 3 } else { 1 }));
+        last_complaint = complaint;
+    }
+}
+
+fn kubeconfig<'a>(node: &Node<'a>, server: Server) -> Kubeconfig<'a> {
+    let (cluster, ca) = (node.config.cluster.name.as_str(), node.config.role.ca());
+    Kubeconfig { cluster, server: server.url(node), ca }
 }
 
 /// Plans a client certificate and a kubeconfig that uses it, and returns the kubeconfig's path.
-fn plan_client(plan: &mut Plan, node: &Node, name: &str, subject: Subject) -> String {
+fn plan_client(
+    plan: &mut Plan,
+    node: &Node,
+    server: Server,
+    name: &str,
+    subject: Subject,
+) -> String {
     let pair = plan.certificate(&format!("{name}-client"), Ca::Kubernetes, subject);
-    let text = kubeconfig(node).referring(name, &pair.certificate, &pair.key);
+    let text = kubeconfig(node, server).referring(name, &pair.certificate, &pair.key);
     plan.file(format!("/etc/kubernetes/{name}.conf"), Content::Private(text))
 }

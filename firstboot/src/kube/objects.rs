@@ -7,6 +7,8 @@ use serde::Deserialize;
 use serde_json::{Value, json};
 
 use super::api::Api;
+use super::nodes::{self, NodeObject};
+use crate::host;
 use crate::plan::Node;
 use crate::step::Poll;
 use crate::template::{self, Values};
@@ -19,45 +21,51 @@ pub fn apply_manifest(api: &Api, name: &str, values: &Values) -> Result<()> {
     Ok(())
 }
 
-/// Registers the founder ahead of its kubelet, and returns its pods' subnet.
+pub fn apply_dns(api: &Api, node: &Node, image: &str) -> Result<()> {
+    // CoreDNS exits if it is told to forward and finds no server to forward to.
+    let forward = if host::has_resolver()? { "forward . /etc/resolv.conf" } else { "" };
+    let mut values = node.values();
+    values.extend([("coredns_image", image.into()), ("forward", forward.into())]);
+    apply_manifest(api, "coredns", &values)
+}
+
+/// Registers a control plane ahead of its kubelet, and returns its pods' subnet if it has one yet.
 ///
-/// It takes the first subnet rather than wait for the controller manager to hand one out, so the
-/// pod network is set up before the kubelet first looks at it.
-pub fn register(api: &Api, node: &Node) -> Result<Ipv4Net> {
-    let known = api.get(&format!("/api/v1/nodes/{}", node.name))?.unwrap_or_default();
-    let subnet = match known["spec"]["podCIDR"].as_str() {
-        Some(subnet) => subnet.parse()?,
-        None => Ipv4Net::new(node.config.cluster.pod_range.network(), NODE_PREFIX)?,
+/// A lone founder takes the first subnet rather than wait for the controller manager to hand one
+/// out, so the pod network is set up before the kubelet first looks at it.
+pub fn register(api: &Api, node: &Node) -> Result<Option<Ipv4Net>> {
+    let (known, _) = api.list::<NodeObject>(nodes::PATH)?;
+    let mut labels = node.labels();
+    labels.insert(nodes::CONTROL_PLANE_LABEL.into(), String::new());
+    let object = |spec| {
+        let metadata = json!({ "name": node.name, "labels": labels });
+        json!({ "apiVersion": "v1", "kind": "Node", "metadata": metadata, "spec": spec })
     };
-    // The kubelet sets this only on a Node that it registers itself, and it can never change.
-    let provider_id = known["spec"]["providerID"].as_str();
-    let provider_id = provider_id.or(node.metadata.instance.provider_id.as_deref());
-    api.apply(&json!({
-        "apiVersion": "v1",
-        "kind": "Node",
-        "metadata": { "name": node.name, "labels": { "node-role.kubernetes.io/control-plane": "" } },
-        "spec": { "podCIDR": subnet, "podCIDRs": [subnet], "providerID": provider_id },
-    }))?;
-    Ok(subnet)
+    if !known.contains_key(node.name.as_str()) {
+        let first = Ipv4Net::new(node.config.cluster.pod_range.network(), NODE_PREFIX)?;
+        let subnet = (node.is_alone() && known.is_empty()).then_some(first);
+        // The kubelet sets these only on a Node that it registers itself.
+        let taints = node.config.pool().map(|pool| &pool.taints);
+        let provider_id = &node.metadata.instance.provider_id;
+        let spec = json!({ "podCIDR": subnet, "taints": taints, "providerID": provider_id });
+        api.create(nodes::PATH, &object(spec))?;
+    }
+    let registered = api.apply(&object(json!({})))?;
+    Ok(serde_json::from_value::<NodeObject>(registered)?.subnet())
 }
 
 /// Whether the kubelet has reported in this boot, and if `must_be_ready`, reported Ready.
 pub fn node_status(api: &Api, node: &Node, boot_id: &str, must_be_ready: bool) -> Poll<()> {
-    let object = match api.get(&format!("/api/v1/nodes/{}", node.name)) {
-        Ok(object) => object.unwrap_or_default(),
+    let object = api.get(&format!("{}/{}", nodes::PATH, node.name));
+    let object = match object.and_then(|it| Ok(it.map(serde_json::from_value).transpose()?)) {
+        Ok(object) => object.unwrap_or_else(NodeObject::default),
         Err(error) => return Poll::Pending(format!("the node's status ({error:#})")),
     };
-    let status = &object["status"];
-    let mut conditions = status["conditions"].as_array().into_iter().flatten();
-    match conditions.find(|condition| condition["type"] == "Ready") {
-        // After a reboot, the object still shows the last boot's status.
-        Some(ready) if status["nodeInfo"]["bootID"] == boot_id => {
-            if ready["status"] == "True" || !must_be_ready {
-                return Poll::Ready(());
-            }
-            Poll::Pending(format!("the node to be Ready ({})", ready["message"]))
-        }
-        _ => Poll::Pending("the kubelet to report".into()),
+    // After a reboot, the object still shows the last boot's status.
+    match object.readiness().filter(|_| object.boot_id() == boot_id) {
+        Some(_) if object.is_ready() || !must_be_ready => Poll::Ready(()),
+        Some(ready) => Poll::Pending(format!("the node to be Ready ({})", ready.message)),
+        None => Poll::Pending("the kubelet to report".into()),
     }
 }
 

@@ -1,10 +1,12 @@
 //! What every node runs: containerd, the kubelet and kube-proxy.
 
-use kimg_firstboot::config::Component;
+use kimg_firstboot::config::{Component, Invitation};
 use kimg_firstboot::pki::Subject;
+use serde_json::json;
 
-use super::plan_client;
-use crate::plan::Content::Template;
+use super::bootstrap::CLIENT_CERTIFICATE;
+use super::{Server, kubeconfig, plan_client};
+use crate::plan::Content::{Private, Public, Template};
 use crate::plan::{Ca, Node, Plan};
 
 const KUBELET_DROP_INS: &str = "/etc/kubernetes/kubelet.conf.d";
@@ -12,17 +14,50 @@ const KUBELET_DROP_INS: &str = "/etc/kubernetes/kubelet.conf.d";
 pub fn plan(plan: &mut Plan, node: &Node) {
     plan.file("/etc/containerd/certs.d/_default/hosts.toml", Template);
     let config = plan.file("/etc/containerd/config.toml", Template);
-    plan.command(Component::Containerd).flag("config", config);
+    let containerd = plan.command(Component::Containerd).flag("config", config);
+    if let Some(proxy) = &node.config.cluster.proxy {
+        containerd.environment = proxy.environment(&node.config.cluster);
+    }
     kubelet(plan, node);
     kube_proxy(plan, node);
 }
 
-fn kubelet(plan: &mut Plan, node: &Node) {
+/// A control plane signs its kubelet's certificates itself.
+pub fn plan_own_certificates(plan: &mut Plan, node: &Node) {
     let user = format!("system:node:{}", node.name);
     let client = Subject::client(&user).in_group("system:nodes");
-    let kubeconfig = plan_client(plan, node, "kubelet", client);
+    plan_client(plan, node, Server::Any, "kubelet", client);
+    plan_client(plan, node, Server::Any, "kube-proxy", Subject::client("system:kube-proxy"));
     let serving = Subject::server(user, vec![node.name.to_string(), node.address.to_string()]);
     let serving = plan.certificate("kubelet", Ca::Kubernetes, serving);
+    plan.command(Component::Kubelet)
+        .flag("tls-cert-file", serving.certificate)
+        .flag("tls-private-key-file", serving.key);
+}
+
+/// A worker's kubelet asks the cluster for its certificates, and renews them.
+pub fn plan_bootstrap(plan: &mut Plan, node: &Node, invitation: &Invitation) {
+    plan.file(Ca::Kubernetes.files().certificate, Public(invitation.ca.pem().into()));
+    let kubeconfig = kubeconfig(node, Server::Any);
+    let proxy = kubeconfig.referring("kube-proxy", CLIENT_CERTIFICATE, CLIENT_CERTIFICATE);
+    plan.file("/etc/kubernetes/kube-proxy.conf", Private(proxy));
+    let bootstrap = Private(kubeconfig.with_token("joining", &invitation.join_token));
+    let bootstrap = plan.file("/etc/kubernetes/bootstrap-kubelet.conf", bootstrap);
+    plan.command(Component::Kubelet)
+        .flag("bootstrap-kubeconfig", bootstrap)
+        .flag("rotate-certificates", true)
+        .flag("rotate-server-certificates", true);
+}
+
+fn kubelet(plan: &mut Plan, node: &Node) {
+    let pool = node.config.pool().cloned().unwrap_or_default();
+    let mut settings = json!(pool.kubelet);
+    settings["apiVersion"] = "kubelet.config.k8s.io/v1beta1".into();
+    settings["kind"] = "KubeletConfiguration".into();
+    settings["registerWithTaints"] = json!(pool.taints);
+    plan.file(format!("{KUBELET_DROP_INS}/20-pool.conf"), Public(settings.to_string()));
+    let labels: Vec<_> =
+        node.labels().iter().map(|(key, value)| format!("{key}={value}")).collect();
     let config = plan.file("/var/lib/kubelet/config.yaml", Template);
     if node.in_container {
         plan.file(format!("{KUBELET_DROP_INS}/10-container.conf"), Template);
@@ -30,22 +65,17 @@ fn kubelet(plan: &mut Plan, node: &Node) {
     plan.command(Component::Kubelet)
         .flag("config", config)
         .flag("config-dir", KUBELET_DROP_INS)
-        .flag("kubeconfig", kubeconfig)
+        .flag("kubeconfig", "/etc/kubernetes/kubelet.conf")
         .flag("hostname-override", node.name)
         .flag("node-ip", node.address)
-        .flag("tls-cert-file", serving.certificate)
-        .flag("tls-private-key-file", serving.key);
-    let labels = node.metadata.labels().into_iter().map(|(key, value)| format!("{key}={value}"));
-    plan.command(Component::Kubelet)
-        .flag("node-labels", labels.collect::<Vec<_>>().join(","))
+        .flag("node-labels", labels.join(","))
         .flag("provider-id", node.metadata.instance.provider_id.as_deref().unwrap_or_default());
 }
 
 fn kube_proxy(plan: &mut Plan, node: &Node) {
-    let kubeconfig = plan_client(plan, node, "kube-proxy", Subject::client("system:kube-proxy"));
     let command = plan
         .command(Component::KubeProxy)
-        .flag("kubeconfig", kubeconfig)
+        .flag("kubeconfig", "/etc/kubernetes/kube-proxy.conf")
         .flag("hostname-override", node.name)
         .flag("cluster-cidr", node.config.cluster.pod_range)
         .flag("proxy-mode", "iptables")

@@ -1,7 +1,6 @@
 //! Single requests to a metadata service, or for an `#include`.
 
 use std::net::SocketAddr;
-use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
@@ -77,9 +76,8 @@ fn tls() -> Result<TlsConfig> {
         Ok(PemItem::Certificate(certificate)) => Some(certificate),
         _ => None,
     });
-    #[allow(deprecated, reason = "ring has no post-quantum key exchange")]
-    let provider = Arc::new(rustls::crypto::ring::default_provider());
-    let config = TlsConfig::builder().unversioned_rustls_crypto_provider(provider);
+    let config =
+        TlsConfig::builder().unversioned_rustls_crypto_provider(kimg_firstboot::remote::crypto());
     Ok(config.root_certs(RootCerts::from(roots)).build())
 }
 

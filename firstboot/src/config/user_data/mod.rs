@@ -10,7 +10,7 @@ mod tests;
 
 use std::collections::BTreeMap;
 
-use anyhow::{Context, Result, anyhow, bail, ensure};
+use anyhow::{Result, anyhow, ensure};
 use base64::prelude::{BASE64_STANDARD, Engine};
 use serde::{Deserialize, Serialize};
 use serde_json::json;
@@ -119,10 +119,7 @@ fn node_config(cloud_config: &[u8]) -> Result<NodeConfig> {
     }
     let Keys { kimg: config } = yaml_serde::from_str(text_of(cloud_config)?)
         .map_err(|error| anyhow!(redact(&error.to_string())))?;
-    config.secrets.check().context("kimg.secrets")?;
-    if let Err(invalid) = config.cluster.check() {
-        bail!("kimg.cluster.{}: {}", invalid.path.join("."), invalid.cause);
-    }
+    config.check()?;
     Ok(config)
 }
 

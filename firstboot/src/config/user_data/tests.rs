@@ -6,13 +6,12 @@ use proptest::test_runner::RngSeed;
 use time::OffsetDateTime;
 
 use super::*;
-use crate::config::{Component, Flags, Role, Secrets, Settings, Version};
+use crate::config::{Component, Flags, Role, Secrets, Settings};
 
 fn sample() -> NodeConfig {
     let secrets = Secrets::generate(OffsetDateTime::now_utc()).unwrap();
     let cluster = Settings::new("lab".parse().unwrap(), vec!["192.0.2.1".parse().unwrap()]);
-    let (role, found_until) = (Role::ControlPlane, secrets.permit_end());
-    NodeConfig { version: Version, role, found_until, cluster, secrets }
+    NodeConfig::new(cluster, Role::control_plane(secrets))
 }
 
 fn error(text: &str) -> String {

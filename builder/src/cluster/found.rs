@@ -1,0 +1,62 @@
+//! `kimg cluster found`: a permit for control planes whose own has ended.
+
+use std::io::IsTerminal;
+use std::time::{Duration, Instant};
+
+use anyhow::{Result, bail, ensure};
+use kimg_firstboot::config::Host;
+use kimg_firstboot::remote::{Peer, Request};
+use kimg_firstboot::standing::{Nonce, Stage, Standing};
+
+use super::agents::Agents;
+use crate::problem::Problem;
+
+const PATIENCE: Duration = Duration::from_secs(300);
+const SEE_STATUS: &str = "`kimg cluster status` says what each waits for";
+
+pub fn run(agents: &Agents, is_confirmed: bool) -> Result<()> {
+    let blank: Vec<_> = standings(agents).map(nonce_if_blank).collect::<Result<_>>()?;
+    if !is_confirmed {
+        confirm("Found a new, empty cluster? Nodes that trusted an earlier one will trust it.")?;
+    }
+    for (host, nonce) in blank {
+        agents.ask::<()>(&host, &Request::Permit(nonce))?;
+    }
+    let began = Instant::now();
+    while !standings(agents).all(|(_, it)| matches!(it, Ok(Standing::Pinned(_, Stage::Voter)))) {
+        let late = || Problem::new("the control planes have not all become voters");
+        ensure!(began.elapsed() < PATIENCE, late().hint(SEE_STATUS));
+        std::thread::sleep(Duration::from_millis(250));
+    }
+    eprintln!("founded: etcd is up on every control plane");
+    Ok(())
+}
+
+fn standings(agents: &Agents) -> impl Iterator<Item = (Host, Result<Standing>)> {
+    let standing = |peer: Option<Peer>| match peer {
+        Some(peer) => Ok(peer.standing),
+        None => bail!("it cannot account for its disk"),
+    };
+    let answers = agents.ask_each(&agents.control_plane, &Request::Peer);
+    answers.into_iter().map(move |(host, peer)| (host, peer.and_then(standing)))
+}
+
+fn nonce_if_blank((host, standing): (Host, Result<Standing>)) -> Result<(Host, Nonce)> {
+    let cause = match standing {
+        Ok(Standing::Blank(candidate)) => return Ok((host, candidate.nonce)),
+        Ok(Standing::Pinned(..)) => format!("{host} belongs to a cluster already"),
+        Err(error) => format!("{host} may hold a cluster, for all that is known: {error:#}"),
+    };
+    bail!(
+        Problem::new(cause).hint(format!("every control plane must be up and blank; {SEE_STATUS}"))
+    )
+}
+
+fn confirm(question: &str) -> Result<()> {
+    let unasked = Problem::new("founding needs your consent, and there is no terminal to ask at");
+    ensure!(std::io::stdin().is_terminal(), unasked.hint("add --yes"));
+    eprint!("{question} [y/N] ");
+    let answer = std::io::stdin().lines().next().transpose()?.unwrap_or_default();
+    ensure!(["y", "yes"].contains(&&*answer.trim().to_lowercase()), "nothing was founded");
+    Ok(())
+}

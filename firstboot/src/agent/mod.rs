@@ -1,0 +1,165 @@
+//! Takes a booted machine to a Ready node, then stays to look after it.
+//!
+//! Every step can be repeated, so the answer to any failure or interruption is to start over.
+
+mod bring_up;
+mod server;
+
+use std::convert::Infallible;
+use std::net::{Ipv4Addr, TcpListener};
+use std::path::Path;
+use std::sync::mpsc::{self, Sender};
+use std::sync::{Arc, Mutex, Once};
+use std::thread;
+use std::time::Duration;
+
+use anyhow::{Context, Result, ensure};
+use kimg_firstboot::config::{DnsName, Host, NodeConfig, Role};
+use kimg_firstboot::layout::{BAKED_IMAGES, KUBELET};
+use kimg_firstboot::progress::LAST_STEP;
+use kimg_firstboot::remote::{self, KnownNode};
+
+use crate::etcd::membership::Membership;
+use crate::host::Link;
+use crate::kube::balancer::{self, Balancer};
+use crate::metadata::Metadata;
+use crate::plan::Node;
+use crate::record::Record;
+use crate::registry::{self, BakedImages};
+use crate::step::{Reported, Step, step};
+use crate::{host, metadata, system};
+
+const RETRY_AFTER: Duration = Duration::from_secs(15);
+
+/// What this machine is meant to be.
+struct Purpose {
+    name: DnsName,
+    config: Option<NodeConfig>,
+    metadata: Metadata,
+}
+
+/// What the threads of a node's agent share.
+struct Agent<'a> {
+    node: &'a Node<'a>,
+    link: &'a Link,
+    images: &'a BakedImages,
+    /// A worker has none.
+    membership: Option<Membership<'a>>,
+    balancer: Balancer<'a>,
+    known_nodes: Mutex<Vec<KnownNode>>,
+    approving: Once,
+    following: Once,
+    /// Cuts short the pause after a failure.
+    retry_now: Sender<()>,
+}
+
+pub fn run() -> Result<Infallible> {
+    let images = Arc::new(BakedImages::open(Path::new(BAKED_IMAGES))?);
+    let listener = TcpListener::bind(registry::ADDRESS).context(registry::ADDRESS)?;
+    let served = images.clone();
+    thread::spawn(|| served.serve(listener));
+    loop {
+        let Err(Reported) = become_node(&images);
+        thread::sleep(RETRY_AFTER);
+    }
+}
+
+fn become_node(images: &BakedImages) -> Result<Infallible, Reported> {
+    let Purpose { name, config, metadata } = step("metadata", learn_purpose)?;
+    step("host", |step| host::set_up(step, &metadata, &name))?;
+    let Some(config) = config else {
+        step(LAST_STEP, |step| {
+            step.note("the user-data has no `kimg:` key, so this machine joins no cluster");
+            Ok(())
+        })?;
+        loop {
+            thread::park();
+        }
+    };
+    let (link, seat) = step("network", |step| find_place(step, &config))?;
+    let (address, in_container) = (link.address, system::in_container());
+    let pause_image = images.called("pause").unwrap_or_default();
+    let node = Node {
+        name: &name,
+        address,
+        config: &config,
+        pause_image,
+        in_container,
+        metadata: &metadata,
+    };
+
+    let (retry_now, retries) = mpsc::channel();
+    let (agent, server, operators, clients) = step("agent", |_| {
+        ensure!(!pause_image.is_empty(), "no baked image is called `pause`: add one to the recipe");
+        let operators = TcpListener::bind((Ipv4Addr::UNSPECIFIED, remote::PORT));
+        let operators = operators.with_context(|| format!("port {}", remote::PORT))?;
+        let clients = TcpListener::bind(balancer::ADDRESS).context(balancer::ADDRESS)?;
+        let server = remote::Server::new(&config.role)?;
+        Ok((Agent::new(&node, &link, images, seat, retry_now)?, server, operators, clients))
+    })?;
+    thread::scope(|scope| {
+        scope.spawn(|| agent.serve(&server, &operators));
+        if !node.is_alone() {
+            scope.spawn(|| agent.balancer.keep_checking());
+            scope.spawn(|| agent.balancer.serve(&clients));
+        }
+        loop {
+            let Err(Reported) = agent.bring_up(scope);
+            let _ = retries.recv_timeout(RETRY_AFTER);
+        }
+    })
+}
+
+/// A node that is settled in its cluster goes by its record, and needs no metadata any more.
+fn learn_purpose(step: &Step) -> Result<Purpose> {
+    if let Some(Record { name, config, .. }) = Record::load()?.filter(Record::is_settled) {
+        return Ok(Purpose { name, config: Some(config), metadata: metadata::obtain(step, true)? });
+    }
+    let metadata = metadata::obtain(step, false)?;
+    let config = metadata.user_data.kimg.clone();
+    ensure!(
+        config.is_none() || Path::new(KUBELET).exists(),
+        "the user-data describes a cluster, but this image has no {KUBELET}: extend kimg:lab"
+    );
+    Ok(Purpose { name: metadata.name().map_or_else(host::default_name, Ok)?, config, metadata })
+}
+
+/// The node's address and, for a control plane, which entry of `control_plane` it is.
+fn find_place(step: &Step, config: &NodeConfig) -> Result<(Link, Option<Host>)> {
+    let seats = &config.cluster.control_plane;
+    Ok(match config.role {
+        Role::Worker(_) => (step.wait(|| host::find_towards(seats))?, None),
+        Role::ControlPlane { .. } => {
+            let (link, seat) = step.wait(|| host::find_among(seats))?;
+            (link, Some(seat))
+        }
+    })
+}
+
+impl<'a> Agent<'a> {
+    fn new(
+        node: &'a Node,
+        link: &'a Link,
+        images: &'a BakedImages,
+        seat: Option<Host>,
+        retry_now: Sender<()>,
+    ) -> Result<Self> {
+        let membership = match (&node.config.role, seat) {
+            (Role::ControlPlane { secrets, found_until }, Some(seat)) => {
+                Some(Membership::new(node, seat, secrets, *found_until)?)
+            }
+            _ => None,
+        };
+        Ok(Self {
+            node,
+            link,
+            images,
+            membership,
+            balancer: Balancer::new(node),
+            known_nodes: Mutex::default(),
+            approving: Once::new(),
+            following: Once::new(),
+            retry_now,
+        })
+    }
+}

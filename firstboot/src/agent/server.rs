@@ -1,0 +1,66 @@
+//! The agent's answers to the operator and to other control planes.
+
+use std::net::TcpListener;
+use std::sync::Arc;
+use std::thread;
+
+use anyhow::{Context, Result};
+use kimg_firstboot::config::Component;
+use kimg_firstboot::remote::{Request, Server, Status};
+use serde_json::{Value, to_value};
+
+use super::Agent;
+use crate::etcd::membership::Membership;
+use crate::{kube, services, step};
+
+/// Callers are strangers until their handshake ends, and each costs a thread.
+const MAX_CALLERS: usize = 64;
+
+impl Agent<'_> {
+    pub fn serve(&self, server: &Server, listener: &TcpListener) {
+        let tickets = Arc::new(());
+        thread::scope(|scope| {
+            let has_room = |_: &_| Arc::strong_count(&tickets) <= MAX_CALLERS;
+            for caller in listener.incoming().flatten().filter(has_room) {
+                let ticket = tickets.clone();
+                scope.spawn(move || {
+                    // A caller learns of a failure from the connection's end.
+                    let _ = server.answer(caller, |request| self.answer(request));
+                    drop(ticket);
+                });
+            }
+        });
+    }
+
+    fn answer(&self, request: Request) -> Result<Value> {
+        let peer = || self.membership.as_ref().and_then(Membership::as_peer);
+        Ok(match request {
+            Request::Peer => to_value(peer())?,
+            Request::Status => to_value(Status {
+                name: self.node.name.clone(),
+                standing: peer().map(|peer| peer.standing),
+                trouble: self.trouble()?,
+                refusals: self.node.metadata.refusals().map(|it| it.to_string()).collect(),
+                nodes: self.known_nodes.lock().unwrap().clone(),
+            })?,
+            Request::Logs { component, lines } => services::journal(component, lines)?.into(),
+            Request::Permit(nonce) => {
+                self.membership.as_ref().context("a worker founds nothing")?.permit(nonce)?;
+                self.retry_now.send(())?;
+                Value::Null
+            }
+        })
+    }
+
+    fn trouble(&self) -> Result<Option<String>> {
+        if let Some(unfinished) = step::unfinished() {
+            return Ok(Some(unfinished));
+        }
+        let is_worker = self.membership.is_none();
+        let expected = if is_worker { &Component::OF_WORKERS[..] } else { &Component::ALL };
+        if let Some(component) = services::first_stopped(expected)? {
+            return Ok(Some(format!("{component} is not running")));
+        }
+        Ok(kube::connect(self.node)?.unready().map(|why| format!("the API is not ready ({why})")))
+    }
+}

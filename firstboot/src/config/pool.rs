@@ -1,0 +1,68 @@
+//! Pools: what sets some nodes apart from the others.
+
+use std::collections::BTreeMap;
+
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+
+use super::DnsName;
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Pool {
+    pub labels: BTreeMap<String, String>,
+    pub taints: Vec<Taint>,
+    /// Fields of a KubeletConfiguration.
+    pub kubelet: BTreeMap<String, Value>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Taint {
+    pub key: String,
+    #[serde(default)]
+    pub value: String,
+    pub effect: Effect,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Effect {
+    NoSchedule,
+    PreferNoSchedule,
+    NoExecute,
+}
+
+impl Pool {
+    /// The key that is wrong, if one is, with the cause and a hint.
+    pub(super) fn fault(&self) -> Option<(&'static str, String, &'static str)> {
+        let labels = self.labels.iter().map(|(key, value)| ("labels", key, value));
+        let taints = self.taints.iter().map(|taint| ("taints", &taint.key, &taint.value));
+        let is_pair = |key, value: &str| is_key(key) && (value.is_empty() || is_word(value));
+        if let Some((field, key, value)) = labels.chain(taints).find(|(_, k, v)| !is_pair(k, v)) {
+            let hint = "use up to 63 letters, digits and `-_.`; a key may start with `DOMAIN/`";
+            return Some((field, format!("Kubernetes would refuse `{key}={value}`"), hint));
+        }
+        let key = self.labels.keys().find(|key| is_reserved(key))?;
+        let hint = "use a domain of your own, or node.kubernetes.io";
+        Some(("labels", format!("a kubelet may not give itself the label `{key}`"), hint))
+    }
+}
+
+fn is_word(text: &str) -> bool {
+    let is_edge = |c: char| c.is_ascii_alphanumeric();
+    let has_edges = text.starts_with(is_edge) && text.ends_with(is_edge);
+    has_edges && text.len() <= 63 && text.chars().all(|c| is_edge(c) || "-_.".contains(c))
+}
+
+fn is_key(key: &str) -> bool {
+    let is_domain = |text: &str| text.parse::<DnsName>().is_ok_and(|name| name.as_str() == text);
+    key.split_once('/').map_or(is_word(key), |(domain, name)| is_domain(domain) && is_word(name))
+}
+
+fn is_reserved(key: &str) -> bool {
+    let domain = key.split_once('/').map(|(domain, _)| format!(".{domain}")).unwrap_or_default();
+    let is_under = |parents: [&str; 2]| parents.iter().any(|parent| domain.ends_with(parent));
+    is_under([".kubernetes.io", ".k8s.io"])
+        && !is_under([".node.kubernetes.io", ".kubelet.kubernetes.io"])
+        && !["topology.kubernetes.io/region", "topology.kubernetes.io/zone"].contains(&key)
+}

@@ -1,0 +1,47 @@
+//! The HTTP proxy through which nodes pull images.
+
+use std::collections::BTreeMap;
+
+use serde::{Deserialize, Serialize};
+
+use super::{Endpoint, Settings};
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Proxy {
+    pub url: String,
+    /// Domains, addresses and ranges to reach directly, besides the cluster's own.
+    #[serde(default)]
+    pub except: Vec<String>,
+}
+
+impl Proxy {
+    /// The key that is wrong, if one is, with the cause and a hint.
+    pub(super) fn fault(&self) -> Option<(&'static str, String, &'static str)> {
+        let server = self.url.strip_prefix("http://").or(self.url.strip_prefix("https://"));
+        let is_server =
+            |it: &str| it.trim() == it && it.trim_end_matches('/').parse::<Endpoint>().is_ok();
+        if !server.is_some_and(is_server) {
+            let hint = "write it like http://proxy.example.org:3128, with no password";
+            return Some(("url", "this is not a proxy's URL".into(), hint));
+        }
+        let is_plain = |c: char| c.is_ascii_alphanumeric() || "-.:/*".contains(c);
+        let entry = self.except.iter().find(|entry| !entry.chars().all(is_plain))?;
+        let cause = format!("`{entry}` is not a domain, an address or a range");
+        Some(("except", cause, "give each its own entry"))
+    }
+
+    pub fn environment(&self, cluster: &Settings) -> BTreeMap<String, String> {
+        let mut direct = ["localhost", "127.0.0.0/8", ".svc"].map(String::from).to_vec();
+        direct.extend([cluster.pod_range, cluster.service_range].map(|range| range.to_string()));
+        direct.extend([format!(".{}", cluster.dns_domain), cluster.endpoint().host.to_string()]);
+        direct.extend(cluster.control_plane.iter().map(ToString::to_string));
+        direct.extend(self.except.iter().cloned());
+        let variables = [
+            ("HTTP_PROXY", &self.url),
+            ("HTTPS_PROXY", &self.url),
+            ("NO_PROXY", &direct.join(",")),
+        ];
+        variables.map(|(name, value)| (name.into(), value.clone())).into()
+    }
+}

@@ -1,0 +1,57 @@
+//! TLS bootstrap: a worker's kubelet trades the join token for certificates of its own.
+
+use std::path::Path;
+
+use anyhow::Result;
+use kimg_firstboot::config::{Invitation, JoinToken};
+use serde_json::json;
+
+use super::api::{Api, Credentials};
+use super::{approval, balancer};
+use crate::step::Poll;
+use crate::system;
+
+/// The kubelet keeps and renews these. Each holds a certificate and its key.
+pub const CLIENT_CERTIFICATE: &str = "/var/lib/kubelet/pki/kubelet-client-current.pem";
+const SERVING_CERTIFICATE: &str = "/var/lib/kubelet/pki/kubelet-server-current.pem";
+
+/// Makes the API accept the token.
+pub fn offer(api: &Api, token: &JoinToken) -> Result<()> {
+    let (id, secret) = token.halves();
+    let object = json!({
+        "apiVersion": "v1",
+        "kind": "Secret",
+        "type": "bootstrap.kubernetes.io/token",
+        "metadata": { "name": format!("bootstrap-token-{id}"), "namespace": "kube-system" },
+        "stringData":
+            { "token-id": id, "token-secret": secret, "usage-bootstrap-authentication": "true" },
+    });
+    api.apply(&object).map(drop)
+}
+
+pub fn is_accepted(invitation: &Invitation) -> Result<Poll<()>> {
+    let token = Credentials::Token(&invitation.join_token);
+    let api = Api::new(format!("https://{}", balancer::ADDRESS), &invitation.ca, token)?;
+    Ok(match api.get(&format!("{}?limit=1", approval::PATH)) {
+        Ok(_) => Poll::Ready(()),
+        Err(error) => Poll::Pending(format!("the API to accept the join token ({error:#})")),
+    })
+}
+
+/// Also removes what a power cut left empty, which the kubelet would refuse to start with.
+pub fn has_certificate() -> Result<bool> {
+    for path in [CLIENT_CERTIFICATE, SERVING_CERTIFICATE] {
+        let is_whole = |pem: Vec<u8>| pem.trim_ascii_end().ends_with(b"PRIVATE KEY-----");
+        if system::read_if_present(path)?.is_some_and(|pem| !is_whole(pem)) {
+            fs_err::remove_file(path)?;
+        }
+    }
+    Ok(Path::new(CLIENT_CERTIFICATE).try_exists()?)
+}
+
+pub fn is_serving() -> Poll<()> {
+    if Path::new(SERVING_CERTIFICATE).exists() {
+        return Poll::Ready(());
+    }
+    Poll::Pending("the kubelet's serving certificate: see `kubectl get csr`".into())
+}

@@ -1,0 +1,98 @@
+//! Node objects, as far as the agent reads them. Heartbeats change nothing that is kept here.
+
+use std::collections::BTreeMap;
+use std::net::Ipv4Addr;
+
+use ipnet::Ipv4Net;
+use serde::Deserialize;
+
+pub const PATH: &str = "/api/v1/nodes";
+pub const CONTROL_PLANE_LABEL: &str = "node-role.kubernetes.io/control-plane";
+
+#[derive(Clone, Default, PartialEq, Deserialize)]
+#[serde(default)]
+pub struct NodeObject {
+    metadata: Metadata,
+    spec: Spec,
+    status: Status,
+}
+
+#[derive(Clone, Default, PartialEq, Deserialize)]
+#[serde(default)]
+struct Metadata {
+    labels: BTreeMap<String, String>,
+}
+
+#[derive(Clone, Default, PartialEq, Deserialize)]
+#[serde(default)]
+struct Spec {
+    #[serde(rename = "podCIDR")]
+    pod_cidr: String,
+}
+
+#[derive(Clone, Default, PartialEq, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+struct Status {
+    addresses: Vec<Address>,
+    conditions: Vec<Condition>,
+    node_info: Info,
+}
+
+#[derive(Clone, Default, PartialEq, Deserialize)]
+#[serde(default)]
+struct Address {
+    r#type: String,
+    address: String,
+}
+
+#[derive(Clone, Default, PartialEq, Deserialize)]
+#[serde(default)]
+pub struct Condition {
+    r#type: String,
+    status: String,
+    pub message: String,
+}
+
+#[derive(Clone, Default, PartialEq, Deserialize)]
+#[serde(default)]
+struct Info {
+    #[serde(rename = "bootID")]
+    boot_id: String,
+}
+
+impl NodeObject {
+    /// A kubelet can neither set this label nor remove it.
+    pub fn is_control_plane(&self) -> bool {
+        self.metadata.labels.contains_key(CONTROL_PLANE_LABEL)
+    }
+
+    pub fn subnet(&self) -> Option<Ipv4Net> {
+        self.spec.pod_cidr.parse().ok()
+    }
+
+    pub fn address(&self) -> Option<Ipv4Addr> {
+        let mut internal = self.status.addresses.iter().filter(|it| it.r#type == "InternalIP");
+        internal.find_map(|it| it.address.parse().ok())
+    }
+
+    pub fn has_address(&self, address: &str) -> bool {
+        self.status.addresses.iter().any(|it| it.address == address)
+    }
+
+    pub fn boot_id(&self) -> &str {
+        &self.status.node_info.boot_id
+    }
+
+    pub fn readiness(&self) -> Option<&Condition> {
+        self.status.conditions.iter().find(|condition| condition.r#type == "Ready")
+    }
+
+    pub fn is_ready(&self) -> bool {
+        self.readiness().is_some_and(|ready| ready.status == "True")
+    }
+
+    /// Whether its kubelet still reports, Ready or not.
+    pub fn is_live(&self) -> bool {
+        self.readiness().is_none_or(|ready| ready.status != "Unknown")
+    }
+}
