@@ -7,6 +7,7 @@ use std::path::{Path, PathBuf};
 use std::process::{Command, ExitStatus};
 use std::sync::Arc;
 use std::sync::mpsc::Sender;
+use std::time::Duration;
 
 use anyhow::{Result, bail};
 use caps::{CapSet, Capability};
@@ -17,6 +18,7 @@ use nix::fcntl::OFlag;
 use nix::pty::{PtyMaster, grantpt, posix_openpt, ptsname_r, unlockpt};
 use nix::sched::{CloneFlags, unshare};
 use serde_json::{Value, json};
+use walkdir::WalkDir;
 
 use super::console::relay;
 use super::doors::{self, Doors};
@@ -158,7 +160,27 @@ impl Container {
         runc.args(["--mount-proc", "runc", "--root"]).arg(runc_state(&self.scratch));
         runc.args(["run", "--bundle"]).arg(&self.node.folder).arg(&self.id);
         runc.stdout(self.terminal.try_clone()?).stderr(self.terminal.try_clone()?);
-        stop.or_exit_of(&mut runc.spawn()?, || self.node.is_off())
+        let mut runc = runc.spawn()?;
+        stop.or_until(|| Ok(self.node.is_off() || runc.try_wait()?.is_some()))?;
+        let status = runc.try_wait()?;
+        runc.kill()?;
+        while runc.try_wait()?.is_none() {
+            thaw(self.id.as_ref());
+            std::thread::sleep(Duration::from_millis(20));
+        }
+        Ok(status)
+    }
+}
+
+/// A node freezes a pod's control group while it sets it up. Under cgroup v1, a process that is
+/// caught so cannot even be killed, and keeps the whole node from ending.
+fn thaw(id: &OsStr) {
+    let own = std::fs::read_to_string("/proc/self/cgroup").unwrap_or_default();
+    let Some((_, own)) = own.lines().find_map(|line| line.split_once(":freezer:/")) else { return };
+    let groups = WalkDir::new(Path::new("/sys/fs/cgroup/freezer").join(own).join(id));
+    for state in groups.into_iter().flatten().filter(|entry| entry.file_name() == "freezer.state") {
+        // The group may be gone by now.
+        let _ = std::fs::write(state.path(), "THAWED");
     }
 }
 
@@ -173,6 +195,7 @@ pub fn forget_all(scratch: &Path) -> Result<()> {
 }
 
 fn forget(scratch: &Path, id: &OsStr) -> Result<()> {
+    thaw(id);
     // The process ids that runc noted are of a namespace that is gone. In a new and empty one,
     // they cannot be mistaken for the host's.
     let mut runc = Command::new("unshare");

@@ -96,14 +96,9 @@ impl StopRequest {
         Ok(false)
     }
 
-    /// Waits for the child to end. If the request comes first, or `is_off` holds, kills it and
-    /// gives `None`.
-    pub fn or_exit_of(
-        &self,
-        child: &mut Child,
-        is_off: impl Fn() -> bool,
-    ) -> Result<Option<ExitStatus>> {
-        self.or_until(|| Ok(is_off() || child.try_wait()?.is_some()))?;
+    /// Waits for the child to end, unless the request comes first: then kills it, and gives `None`.
+    pub fn or_exit_of(&self, child: &mut Child) -> Result<Option<ExitStatus>> {
+        self.or_until(|| Ok(child.try_wait()?.is_some()))?;
         let status = child.try_wait()?;
         child.kill()?;
         child.wait()?;

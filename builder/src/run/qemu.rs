@@ -120,7 +120,7 @@ pub(super) fn start(
     qemu.stdout(output.try_clone()?).stderr(output);
     let relay = relay(node, console, sender.clone());
     Ok(Supervisor::spawn(node, sender, move |stop| {
-        let end = stop.or_exit_of(&mut qemu.spawn()?, || false)?;
+        let end = stop.or_exit_of(&mut qemu.spawn()?)?;
         drop(qemu);
         let _ = relay.join();
         Ok(end)
