@@ -28,6 +28,8 @@ struct Metadata {
 struct Spec {
     #[serde(rename = "podCIDR")]
     pod_cidr: String,
+    #[serde(rename = "providerID")]
+    provider_id: Option<String>,
 }
 
 #[derive(Clone, Default, PartialEq, Deserialize)]
@@ -68,6 +70,10 @@ impl NodeObject {
 
     pub fn subnet(&self) -> Option<Ipv4Net> {
         self.spec.pod_cidr.parse().ok()
+    }
+
+    pub fn provider_id(&self) -> Option<&str> {
+        self.spec.provider_id.as_deref()
     }
 
     pub fn address(&self) -> Option<Ipv4Addr> {

@@ -44,13 +44,15 @@ pub fn register(api: &Api, node: &Node) -> Result<Option<Ipv4Net>> {
     if !known.contains_key(node.name.as_str()) {
         let first = Ipv4Net::new(node.config.cluster.pod_range.network(), NODE_PREFIX)?;
         let subnet = (node.is_alone() && known.is_empty()).then_some(first);
-        // The kubelet sets these only on a Node that it registers itself.
+        // The kubelet sets taints only on a Node that it registers itself.
         let taints = node.config.pool().map(|pool| &pool.taints);
-        let provider_id = &node.metadata.instance.provider_id;
-        let spec = json!({ "podCIDR": subnet, "taints": taints, "providerID": provider_id });
+        let spec = json!({ "podCIDR": subnet, "taints": taints });
         api.create(nodes::PATH, &object(spec))?;
     }
-    let registered = api.apply(&object(json!({})))?;
+    // The same goes for this, which can never change once it is set.
+    let provider_id = known.get(node.name.as_str()).and_then(NodeObject::provider_id);
+    let provider_id = provider_id.or(node.metadata.instance.provider_id.as_deref());
+    let registered = api.apply(&object(json!({ "providerID": provider_id })))?;
     Ok(serde_json::from_value::<NodeObject>(registered)?.subnet())
 }
 
