@@ -119,7 +119,7 @@ impl Api {
         let attempt = || self.send(method, path, &object.to_string());
         let mut reply = attempt();
         for seconds in [1, 2, 4, 8] {
-            if reply.as_ref().is_ok_and(|(status, _)| !status.is_server_error() && *status != 429) {
+            if reply.as_ref().is_ok_and(|(status, _)| !may_pass(*status)) {
                 break;
             }
             std::thread::sleep(Duration::from_secs(seconds));
@@ -222,6 +222,13 @@ impl<T: DeserializeOwned> TryFrom<Value> for Named<T> {
 }
 
 const APPLY_PATCH: &str = "application/apply-patch+yaml";
+
+/// Of control planes that create one Service together, all but the first find its address taken,
+/// and are told that their object is invalid.
+fn may_pass(status: StatusCode) -> bool {
+    status.is_server_error()
+        || [StatusCode::TOO_MANY_REQUESTS, StatusCode::UNPROCESSABLE_ENTITY].contains(&status)
+}
 
 fn object_in((status, body): (StatusCode, String)) -> Result<Value> {
     let object = serde_json::from_str::<Value>(&body);
