@@ -34,6 +34,12 @@ impl Kubeconfig<'_> {
         self.render(user, json!({ "token": token.text() }))
     }
 
+    /// One for a pod, which finds its service account's token in the usual place.
+    pub fn for_pod(&self, user: &str) -> String {
+        let token = "/var/run/secrets/kubernetes.io/serviceaccount/token";
+        self.render(user, json!({ "tokenFile": token }))
+    }
+
     fn render(&self, user: &str, credentials: Value) -> String {
         let Self { cluster, server, ca } = self;
         // Names are qualified so that the files of several clusters can be merged.

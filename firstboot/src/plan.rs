@@ -1,17 +1,20 @@
 //! The files, certificates and command lines that make a machine a node: as data, then on disk.
 
 use std::collections::BTreeMap;
-use std::net::Ipv4Addr;
 
-use anyhow::{Context, Result};
-use kimg_firstboot::config::{Component, DnsName, Invitation, NodeConfig, Secrets};
+use anyhow::{Context, Result, bail};
+use kimg_firstboot::config::{
+    Cni, Component, DnsName, Flags, Invitation, NodeConfig, Role, Secrets,
+};
 use kimg_firstboot::pki::{Authority, Identity, Key, Subject};
 use time::{Duration, OffsetDateTime};
 
+use crate::host::Link;
 use crate::metadata::Metadata;
+use crate::registry::BakedImages;
 use crate::system::{self, PRIVATE, PUBLIC};
 use crate::template::{self, Values};
-use crate::{etcd, kube, registry, services};
+use crate::{kube, services};
 
 pub const PKI: &str = "/etc/kubernetes/pki";
 const CERTIFICATE_LIFETIME: Duration = Duration::days(365);
@@ -19,9 +22,9 @@ const CERTIFICATE_LIFETIME: Duration = Duration::days(365);
 /// All that a plan depends on.
 pub struct Node<'a> {
     pub name: &'a DnsName,
-    pub address: Ipv4Addr,
+    pub link: &'a Link,
     pub config: &'a NodeConfig,
-    pub pause_image: &'a str,
+    pub images: &'a BakedImages,
     pub in_container: bool,
     pub metadata: &'a Metadata,
 }
@@ -32,10 +35,29 @@ impl Node<'_> {
         self.config.role.secrets().is_some() && self.config.cluster.control_plane.len() == 1
     }
 
+    pub fn cni(&self) -> Cni {
+        self.config.cluster.cni.unwrap_or_default()
+    }
+
+    /// The full name of a baked image that the node cannot do without.
+    pub fn baked(&self, name: &str) -> Result<&str> {
+        let missing = || format!("no baked image is called `{name}`: add one to the recipe");
+        self.images.called(name).with_context(missing)
+    }
+
+    /// How other machines know this one.
+    pub fn outer_hosts(&self) -> Vec<String> {
+        let addresses = self.link.addresses().map(|address| address.to_string());
+        [self.name.to_string()].into_iter().chain(addresses).collect()
+    }
+
     pub fn own_hosts(&self) -> Vec<String> {
-        [self.name.as_str(), &self.address.to_string(), "localhost", "127.0.0.1"]
-            .map(String::from)
-            .into()
+        [self.outer_hosts(), vec!["localhost".into(), "127.0.0.1".into()]].concat()
+    }
+
+    pub fn annotations(&self) -> BTreeMap<&String, &String> {
+        let of_pool = self.config.pool().into_iter().flat_map(|pool| &pool.annotations);
+        self.config.cluster.annotations.iter().chain(of_pool).collect()
     }
 
     pub fn labels(&self) -> BTreeMap<String, String> {
@@ -53,9 +75,18 @@ impl Node<'_> {
             ("pod_range", cluster.pod_range.to_string()),
             ("dns_domain", cluster.dns_domain.to_string()),
             ("dns_service", cluster.dns_service().to_string()),
-            ("pause_image", self.pause_image.into()),
-            ("baked_images", registry::ADDRESS.into()),
+            ("pause_image", self.images.called("pause").unwrap_or_default().into()),
         ])
+    }
+
+    pub fn issue(&self, ca: Ca, subject: &Subject, key: Key) -> Result<Identity> {
+        let (epoch, authority) = match (&self.config.role, ca) {
+            (Role::ControlPlane { secrets, .. }, _) => (secrets.created, ca.of(secrets)),
+            (Role::Etcd { secrets, .. }, Ca::Etcd) => (secrets.created, &secrets.etcd_ca),
+            _ => bail!("this node does not have that CA's key"),
+        };
+        let validity = epoch.validity(OffsetDateTime::now_utc(), CERTIFICATE_LIFETIME);
+        authority.issue(subject, key, validity)
     }
 }
 
@@ -102,6 +133,8 @@ pub enum Content {
     Private(String),
     /// The image's template of the same path, under `templates/`.
     Template,
+    /// The same, followed by this text.
+    PrivateTemplate(String),
 }
 
 #[derive(Default)]
@@ -116,10 +149,11 @@ impl CommandLine {
         self
     }
 
-    fn invocation(&self) -> services::Invocation {
-        let arguments =
-            self.flags.iter().map(|(name, value)| format!("--{name}={value}")).collect();
-        services::Invocation { arguments, environment: self.environment.clone() }
+    /// The user's flags replace those of the same name.
+    pub fn arguments(&self, users: Option<&Flags>) -> Vec<String> {
+        let users = users.into_iter().flat_map(|flags| &flags.0);
+        let flags: BTreeMap<_, _> = self.flags.iter().chain(users).collect();
+        flags.iter().map(|(name, value)| format!("--{name}={value}")).collect()
     }
 }
 
@@ -131,27 +165,19 @@ pub struct Plan {
 }
 
 impl Plan {
-    pub fn control_plane(node: &Node, secrets: &Secrets, member: &etcd::Launch) -> Self {
+    pub fn control_plane(node: &Node, secrets: &Secrets) -> Self {
         let mut plan = Self::default();
-        etcd::plan(&mut plan, node, member);
         kube::control_plane::plan(&mut plan, node, secrets);
         kube::worker::plan_own_certificates(&mut plan, node);
-        plan.finish(node)
+        kube::worker::plan(&mut plan, node);
+        plan
     }
 
     pub fn worker(node: &Node, invitation: &Invitation) -> Self {
         let mut plan = Self::default();
         kube::worker::plan_bootstrap(&mut plan, node, invitation);
-        plan.finish(node)
-    }
-
-    /// Adds what every node runs, and last the user's flags.
-    fn finish(mut self, node: &Node) -> Self {
-        kube::worker::plan(&mut self, node);
-        for (component, flags) in &node.config.cluster.flags {
-            self.command(*component).flags.extend(flags.0.clone());
-        }
-        self
+        kube::worker::plan(&mut plan, node);
+        plan
     }
 
     /// Adds a file, and returns its path.
@@ -174,31 +200,29 @@ impl Plan {
     /// Writes it all. Components that are already running are not disturbed.
     pub fn apply(&self, node: &Node) -> Result<()> {
         let values = node.values();
+        let render = |path| template::render(&format!("templates{path}"), &values);
         for (path, content) in &self.files {
             match content {
-                Content::Public(text) => system::write(path, text, PUBLIC)?,
-                Content::Private(text) => system::write(path, text, PRIVATE)?,
-                Content::Template => {
-                    let text = template::render(&format!("templates{path}"), &values)?;
-                    system::write(path, text, PUBLIC)?;
-                }
-            }
+                Content::Public(text) => system::write(path, text, PUBLIC),
+                Content::Private(text) => system::write(path, text, PRIVATE),
+                Content::Template => system::write(path, render(path)?, PUBLIC),
+                Content::PrivateTemplate(end) => system::write(path, render(path)? + end, PRIVATE),
+            }?;
         }
         for (pair, ca, subject) in &self.certificates {
-            let secrets = node.config.role.secrets().context("a worker signs nothing")?;
-            let identity = issue(secrets, *ca, subject, key_at(&pair.key)?)?;
+            let identity = node.issue(*ca, subject, key_at(&pair.key)?)?;
             system::write(&pair.certificate, identity.certificate.pem(), PUBLIC)?;
         }
         for (component, command) in &self.commands {
-            services::set_invocation(*component, &command.invocation())?;
+            let invocation = services::Invocation {
+                program: component.program(),
+                arguments: command.arguments(node.config.cluster.flags.get(component)),
+                environment: command.environment.clone(),
+            };
+            services::set_invocation(*component, &invocation)?;
         }
         Ok(())
     }
-}
-
-pub fn issue(secrets: &Secrets, ca: Ca, subject: &Subject, key: Key) -> Result<Identity> {
-    let validity = secrets.validity(OffsetDateTime::now_utc(), CERTIFICATE_LIFETIME);
-    ca.of(secrets).issue(subject, key, validity)
 }
 
 /// A key is kept if it is whole, so that a running server never reads half of a new pair.

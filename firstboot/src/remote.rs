@@ -1,8 +1,8 @@
 //! The agents' API: over mutual TLS, a line of JSON asks and another answers.
 //!
-//! A caller needs a certificate from the agents' CA, whose key only operators and control planes
-//! have. A control plane serves under that CA too. A worker has no CA's key, and must answer before
-//! it has joined, so it proves only that it knows the join token.
+//! A caller needs a certificate from the agents' CA, whose key only operators, control planes and
+//! etcd nodes have. Those nodes serve under that CA too. A worker has no CA's key, and must answer
+//! before it has joined, so it proves only that it knows the join token.
 
 use std::io::{BufRead, BufReader, Read, Write};
 use std::net::{Ipv4Addr, TcpStream};
@@ -19,9 +19,9 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use time::OffsetDateTime;
 
-use crate::config::{Component, DnsName, Host, Role, Secrets, Version};
+use crate::config::{Component, DnsName, Epoch, EtcdSecrets, Host, Role, Secrets, Version};
 use crate::pki::{ALWAYS, Authority, Certificate, Key, Subject};
-use crate::standing::{Nonce, Standing};
+use crate::standing::{Nonce, Standing, Store};
 
 /// Only root can bind a port this low.
 pub const PORT: u16 = 811;
@@ -35,7 +35,7 @@ const MAX_MESSAGE: u64 = 16 << 20;
 #[serde(rename_all = "kebab-case")]
 pub enum Request {
     /// Gives an `Option<Peer>`.
-    Peer,
+    Peer(Store),
     /// Gives a [`Status`].
     Status,
     /// Gives the text of a component's journal, or of the agent's.
@@ -44,7 +44,7 @@ pub enum Request {
     Permit(Nonce),
 }
 
-/// What a control plane tells the others.
+/// What a control plane or an etcd node tells the others.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Peer {
     pub seat: Host,
@@ -86,16 +86,17 @@ fn trusting(ca: &Certificate) -> Result<RootCertStore> {
 pub struct Client(Arc<ClientConfig>);
 
 impl Client {
-    pub fn of_control_planes(secrets: &Secrets) -> Result<Self> {
-        Self::new(secrets, &secrets.agent_ca, &secrets.agent_ca)
+    /// For control planes and etcd nodes.
+    pub fn of_peers(secrets: &EtcdSecrets) -> Result<Self> {
+        Self::new(secrets.created, &secrets.agent_ca, &secrets.agent_ca)
     }
 
     pub fn of_workers(secrets: &Secrets) -> Result<Self> {
-        Self::new(secrets, &secrets.agent_ca, &secrets.join_token.authority()?)
+        Self::new(secrets.created, &secrets.agent_ca, &secrets.join_token.authority()?)
     }
 
-    fn new(secrets: &Secrets, issuer: &Authority, trusted: &Authority) -> Result<Self> {
-        let validity = secrets.validity(OffsetDateTime::now_utc(), time::Duration::days(365));
+    fn new(epoch: Epoch, issuer: &Authority, trusted: &Authority) -> Result<Self> {
+        let validity = epoch.validity(OffsetDateTime::now_utc(), time::Duration::days(365));
         let own = issuer.issue(&Subject::client("kimg:operator"), Key::generate()?, validity)?;
         let config = ClientConfig::builder_with_provider(crypto())
             .with_protocol_versions(&[&rustls::version::TLS13])?
@@ -120,6 +121,7 @@ impl Server {
             Role::ControlPlane { secrets, .. } => {
                 (secrets.agent_ca.clone(), &secrets.agent_ca.certificate)
             }
+            Role::Etcd { secrets, .. } => (secrets.agent_ca.clone(), &secrets.agent_ca.certificate),
             Role::Worker(invitation) => (invitation.join_token.authority()?, &invitation.agent_ca),
         };
         // The key never leaves this process, so its certificate need not end.
@@ -195,14 +197,14 @@ mod tests {
         let generate = || Secrets::generate(OffsetDateTime::now_utc()).unwrap();
         let (own, other) = (generate(), generate());
         let (control_plane, worker) = (Role::control_plane(own.clone()), Role::worker(&own));
-        assert!(is_answered(Client::of_control_planes(&own), &control_plane));
+        assert!(is_answered(Client::of_peers(&own.for_etcd()), &control_plane));
         assert!(is_answered(Client::of_workers(&own), &worker));
-        assert!(!is_answered(Client::of_control_planes(&own), &worker));
+        assert!(!is_answered(Client::of_peers(&own.for_etcd()), &worker));
 
         let by_token = own.join_token.authority().unwrap();
         for issuer in [&by_token, &own.ca, &own.etcd_ca, &other.agent_ca] {
-            assert!(!is_answered(Client::new(&own, issuer, &own.agent_ca), &control_plane));
-            assert!(!is_answered(Client::new(&own, issuer, &by_token), &worker));
+            assert!(!is_answered(Client::new(own.created, issuer, &own.agent_ca), &control_plane));
+            assert!(!is_answered(Client::new(own.created, issuer, &by_token), &worker));
         }
     }
 }

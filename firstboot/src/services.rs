@@ -25,6 +25,7 @@ fn arguments_file(component: &str) -> String {
 
 #[derive(Serialize, Deserialize)]
 pub struct Invocation {
+    pub program: String,
     pub arguments: Vec<String>,
     pub environment: BTreeMap<String, String>,
 }
@@ -34,9 +35,9 @@ pub fn set_invocation(component: Component, invocation: &Invocation) -> Result<(
 }
 
 pub fn exec(component: &str) -> Result<Infallible> {
-    let Invocation { arguments, environment } =
+    let Invocation { program, arguments, environment } =
         serde_json::from_slice(&fs_err::read(arguments_file(component))?)?;
-    Err(Command::new(component).args(arguments).envs(environment).exec())
+    Err(Command::new(program).args(arguments).envs(environment).exec())
         .context(format!("cannot run {component}"))
 }
 
@@ -48,6 +49,10 @@ fn systemctl(arguments: &[&str], components: &[Component]) -> Result<String> {
 
 pub fn start(components: &[Component]) -> Result<()> {
     systemctl(&["start", "--no-block"], components).map(drop)
+}
+
+pub fn restart_if_running(components: &[Component]) -> Result<()> {
+    systemctl(&["try-restart", "--no-block"], components).map(drop)
 }
 
 pub fn stop(component: Component) -> Result<()> {
@@ -81,8 +86,8 @@ pub fn wait_for<T>(
 }
 
 fn check_all(step: &Step) -> Result<()> {
-    let states = systemctl(&["show", "--property=NRestarts,SubState"], &Component::ALL)?;
-    for (component, state) in Component::ALL.into_iter().zip(states.split("\n\n")) {
+    let states = systemctl(&["show", "--property=NRestarts,SubState"], &Component::SERVICES)?;
+    for (component, state) in Component::SERVICES.into_iter().zip(states.split("\n\n")) {
         if keeps_exiting(state) {
             show_log(step, component)?;
             bail!("{component} keeps exiting");

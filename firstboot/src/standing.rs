@@ -1,11 +1,28 @@
-//! Where a control plane stands towards its cluster. It keeps this on disk, and tells its peers.
+//! Where a node stands towards etcd. It keeps this on disk, and tells its peers.
 
 use std::collections::BTreeSet;
 
 use ring::digest::{SHA256, digest};
 use serde::{Deserialize, Serialize};
 
-use crate::config::{DnsName, Host};
+use crate::config::{Component, DnsName, Host};
+
+/// An etcd cluster. Each is founded and joined by itself, by the same rules.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Store {
+    Main,
+    Events,
+}
+
+impl Store {
+    pub fn component(self) -> Component {
+        match self {
+            Self::Main => Component::Etcd,
+            Self::Events => Component::EtcdEvents,
+        }
+    }
+}
 
 /// Tells one life of a disk from the next.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -14,7 +31,7 @@ pub struct Nonce(#[serde(with = "hex")] pub [u8; 16]);
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Founder {
-    /// Its entry in `control_plane`.
+    /// Its entry in `etcd` or `control_plane`.
     pub seat: Host,
     pub name: DnsName,
     pub nonce: Nonce,

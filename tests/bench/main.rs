@@ -1,6 +1,6 @@
 //! Times kimg beside mkosi and the boot floor, in one run. `scripts/bench` starts it.
 //!
-//! Arguments choose among `build`, `memory` and `boot`.
+//! Arguments choose among `build`, `memory`, `boot` and `cluster`.
 
 mod boot;
 mod build;
@@ -19,8 +19,12 @@ fn main() {
     project.write("edited", "0");
     project.run("fetch");
     println!("| Work | kimg | Beside | Ratio | Target |\n|---|---|---|---|---|");
-    let parts: [(_, fn(&Project)); _] =
-        [("build", build::speed), ("memory", build::memory), ("boot", boot::speed)];
+    let parts: [(_, fn(&Project)); _] = [
+        ("build", build::speed),
+        ("memory", build::memory),
+        ("boot", boot::speed),
+        ("cluster", boot::clusters),
+    ];
     for (name, part) in parts {
         if chosen.is_empty() || chosen.iter().any(|chosen| chosen == name) {
             part(&project);

@@ -161,7 +161,7 @@ impl Node {
         self.try_enter("cp1", namespaces).expect("the node is up")
     }
 
-    pub(crate) fn try_enter(&self, name: &str, namespaces: &str) -> Option<Command> {
+    pub fn try_enter(&self, name: &str, namespaces: &str) -> Option<Command> {
         let read =
             |pid: &u32, file| fs::read_to_string(format!("/proc/{pid}/{file}")).unwrap_or_default();
         let is_init = |pid: &u32| {

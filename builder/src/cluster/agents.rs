@@ -14,8 +14,8 @@ const CONNECT_WITHIN: Duration = Duration::from_secs(4);
 const AT_ONCE: usize = 64;
 
 pub struct Agents {
-    pub control_plane: Vec<Host>,
-    of_control_planes: Client,
+    pub cluster: Settings,
+    of_listed: Client,
     of_workers: Client,
     proxy: Option<SocketAddr>,
 }
@@ -23,16 +23,20 @@ pub struct Agents {
 impl Agents {
     pub fn new(settings: Settings, secrets: &Secrets, proxy: Option<SocketAddr>) -> Result<Self> {
         Ok(Self {
-            control_plane: settings.control_plane,
-            of_control_planes: Client::of_control_planes(secrets)?,
+            cluster: settings,
+            of_listed: Client::of_peers(&secrets.for_etcd())?,
             of_workers: Client::of_workers(secrets)?,
             proxy,
         })
     }
 
+    /// Whether it is a control plane or an etcd node.
+    pub fn is_listed(&self, host: &Host) -> bool {
+        self.cluster.control_plane.contains(host) || self.cluster.etcd.contains(host)
+    }
+
     pub fn ask<T: DeserializeOwned>(&self, host: &Host, request: &Request) -> Result<T> {
-        let is_control_plane = self.control_plane.contains(host);
-        let client = if is_control_plane { &self.of_control_planes } else { &self.of_workers };
+        let client = if self.is_listed(host) { &self.of_listed } else { &self.of_workers };
         client.ask(self.connect(&host.to_string()).context("no answer")?, request)
     }
 

@@ -48,7 +48,7 @@ mod tests {
     #[test]
     fn equal_meaning_is_equal() {
         let plain = parse_text("'cp.example'", "flags.kubelet.v = '2'").unwrap();
-        let spelled_out = "pod_range = '10.244.0.0/16'\ncni = 'bridge'\n[flags.kubelet]\nv = 2";
+        let spelled_out = "pod_range = '10.244.0.0/16'\netcd = []\n[flags.kubelet]\nv = 2";
         assert_eq!(parse_text("'CP.example'", spelled_out).unwrap(), plain);
     }
 
@@ -59,6 +59,16 @@ mod tests {
             ("", "", 2, "three or five control planes, not 0"),
             ("'a', 'b'", "", 2, "three or five control planes, not 2"),
             ("'a', 'b', 'A'", "", 2, "a is listed twice"),
+            (one, "etcd = ['a', 'b']", 3, "three or five etcd nodes, not 2"),
+            (one, "etcd = ['192.0.2.1']", 3, "192.0.2.1 is listed twice"),
+            (one, "floating_address = '192.0.2.1'", 3, "192.0.2.1 is listed twice"),
+            (one, "floating_address = '10.244.0.9'", 3, "is in pod_range"),
+            (one, "[ipv6]\npod_range = 'fd00::/32'", 4, "between /48 and /64"),
+            (one, "annotations.'a b' = ''", 3, "would refuse the key `a b`"),
+            (one, "registries.'https://a' = {}", 3, "not a registry's host"),
+            (one, "registries.a.mirrors = ['a:5000']", 3, "a mirror is a URL"),
+            (one, "registries.a = { username = 'b' }", 3, "half a login"),
+            (one, "registries.a.ca = '/etc/ca.pem'", 3, "not a certificate"),
             (one, "proxy.url = 'proxy:3128'", 3, "not a proxy's URL"),
             (one, "pools.gpu.labels.a = 'b,c=d'", 3, "would refuse `a=b,c=d`"),
             (one, "pools.gpu.labels.'node-role.kubernetes.io/gpu' = ''", 3, "may not give itself"),

@@ -1,4 +1,4 @@
-//! `kimg cluster found`: a permit for control planes whose own has ended.
+//! `kimg cluster found`: a permit for blank nodes whose own has ended.
 
 use std::io::IsTerminal;
 use std::time::{Duration, Instant};
@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Result, bail, ensure};
 use kimg_firstboot::config::Host;
 use kimg_firstboot::remote::{Peer, Request};
-use kimg_firstboot::standing::{Nonce, Stage, Standing};
+use kimg_firstboot::standing::{Nonce, Stage, Standing, Store};
 
 use super::agents::Agents;
 use crate::problem::Problem;
@@ -24,11 +24,11 @@ pub fn run(agents: &Agents, is_confirmed: bool) -> Result<()> {
     }
     let began = Instant::now();
     while !standings(agents).all(|(_, it)| matches!(it, Ok(Standing::Pinned(_, Stage::Voter)))) {
-        let late = || Problem::new("the control planes have not all become voters");
+        let late = || Problem::new("the founders have not all become voters");
         ensure!(began.elapsed() < PATIENCE, late().hint(SEE_STATUS));
         std::thread::sleep(Duration::from_millis(250));
     }
-    eprintln!("founded: etcd is up on every control plane");
+    eprintln!("founded: etcd is up on every founder");
     Ok(())
 }
 
@@ -37,7 +37,7 @@ fn standings(agents: &Agents) -> impl Iterator<Item = (Host, Result<Standing>)> 
         Some(peer) => Ok(peer.standing),
         None => bail!("it cannot account for its disk"),
     };
-    let answers = agents.ask_each(&agents.control_plane, &Request::Peer);
+    let answers = agents.ask_each(agents.cluster.etcd_seats(), &Request::Peer(Store::Main));
     answers.into_iter().map(move |(host, peer)| (host, peer.and_then(standing)))
 }
 
@@ -48,7 +48,8 @@ fn nonce_if_blank((host, standing): (Host, Result<Standing>)) -> Result<(Host, N
         Err(error) => format!("{host} may hold a cluster, for all that is known: {error:#}"),
     };
     bail!(
-        Problem::new(cause).hint(format!("every control plane must be up and blank; {SEE_STATUS}"))
+        Problem::new(cause)
+            .hint(format!("every node that runs etcd must be up and blank; {SEE_STATUS}"))
     )
 }
 

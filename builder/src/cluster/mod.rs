@@ -3,6 +3,7 @@
 mod agents;
 pub mod file;
 mod found;
+pub mod node_config;
 pub mod secrets;
 mod status;
 pub mod user_data;
@@ -12,9 +13,7 @@ use std::net::SocketAddr;
 use std::path::PathBuf;
 
 use anyhow::{Context, Result, ensure};
-use kimg_firstboot::config::{
-    Component, DnsName, Endpoint, Host, NodeConfig, Role, Secrets, Settings,
-};
+use kimg_firstboot::config::{Component, DnsName, Endpoint, Host, Secrets, Settings};
 use kimg_firstboot::kubeconfig::{ADMINS, Kubeconfig};
 use kimg_firstboot::pki::{Key, Subject};
 use kimg_firstboot::remote::Request;
@@ -22,6 +21,7 @@ use time::format_description::well_known::Rfc3339;
 use time::{Duration, OffsetDateTime};
 
 use self::agents::Agents;
+use self::node_config::RoleName;
 use crate::problem::Problem;
 
 #[derive(Debug, clap::Subcommand)]
@@ -56,7 +56,7 @@ pub enum Command {
         #[arg(long, value_name = "HOST[:PORT]")]
         server: Option<Endpoint>,
     },
-    /// Let blank control planes found an empty cluster, after their own permit has ended
+    /// Let blank nodes found an empty cluster, after their own permit has ended
     Found {
         #[command(flatten)]
         remote: Remote,
@@ -119,15 +119,10 @@ impl Remote {
     }
 }
 
-#[derive(Clone, Copy, Debug, clap::ValueEnum)]
-pub enum RoleName {
-    ControlPlane,
-    Worker,
-}
-
 fn parse_component(text: &str) -> Result<Component, String> {
-    let known = || format!("choose among {}", Component::ALL.map(|it| it.to_string()).join(", "));
-    Component::ALL.into_iter().find(|it| it.to_string() == text).ok_or_else(known)
+    let known =
+        || format!("choose among {}", Component::SERVICES.map(|it| it.to_string()).join(", "));
+    Component::SERVICES.into_iter().find(|it| it.to_string() == text).ok_or_else(known)
 }
 
 fn parse_time(text: &str) -> Result<OffsetDateTime, &'static str> {
@@ -142,9 +137,16 @@ pub fn run(command: Command) -> Result<()> {
         }
         Command::UserData { cluster, role, pool, found_until } => {
             let (settings, secrets) = cluster.open()?;
-            let config =
-                NodeConfig { pool, ..NodeConfig::new(settings, role.with(secrets, found_until)?) };
-            config.check()?;
+            let config = node_config::compose(settings, role.with(&secrets, found_until), pool)?;
+            let founds = !config.stores().is_empty();
+            ensure!(founds || found_until.is_none(), "--found-until is for nodes that run etcd");
+            let permit_end = found_until.unwrap_or(secrets.created.permit_end());
+            if founds && permit_end <= OffsetDateTime::now_utc() {
+                eprintln!(
+                    "note: the permit to found this cluster has ended. Blank nodes will join it if \
+                     it exists, and otherwise wait for `kimg cluster found`"
+                );
+            }
             kimg_firstboot::config::user_data::render(&config)?
         }
         Command::Kubeconfig { cluster, user, days, server } => {
@@ -161,23 +163,6 @@ pub fn run(command: Command) -> Result<()> {
     Ok(std::io::stdout().write_all(output.as_bytes())?)
 }
 
-impl RoleName {
-    fn with(self, secrets: Secrets, found_until: Option<OffsetDateTime>) -> Result<Role> {
-        if let Self::Worker = self {
-            ensure!(found_until.is_none(), "--found-until is for control planes");
-            return Ok(Role::worker(&secrets));
-        }
-        let found_until = found_until.unwrap_or(secrets.permit_end());
-        if found_until <= OffsetDateTime::now_utc() {
-            eprintln!(
-                "note: the permit to found this cluster has ended. Blank nodes will join it if it \
-                 exists, and otherwise wait for `kimg cluster found`"
-            );
-        }
-        Ok(Role::ControlPlane { found_until, secrets: secrets.into() })
-    }
-}
-
 fn report(agents: &Agents, more: &[Host], as_json: bool) -> Result<()> {
     let rows = status::survey(agents, more);
     let text =
@@ -190,7 +175,7 @@ fn report(agents: &Agents, more: &[Host], as_json: bool) -> Result<()> {
 }
 
 fn logs(agents: &Agents, mut node: Host, request: &Request) -> Result<String> {
-    if matches!(node, Host::Name(_)) && !agents.control_plane.contains(&node) {
+    if matches!(node, Host::Name(_)) && !agents.is_listed(&node) {
         let mut rows = status::survey(agents, &[]).into_iter();
         node = rows.find(|row| row.name == Some(node.to_string())).map_or(node, |row| row.host);
     }
@@ -204,7 +189,7 @@ pub fn kubeconfig(
     user: &str,
     lifetime: Duration,
 ) -> Result<String> {
-    let validity = secrets.validity(OffsetDateTime::now_utc(), lifetime);
+    let validity = secrets.created.validity(OffsetDateTime::now_utc(), lifetime);
     let admin = Subject::client(user).in_group(ADMINS);
     let identity = secrets.ca.issue(&admin, Key::generate()?, validity)?;
     let (cluster, server) = (settings.name.as_str(), format!("https://{}", settings.endpoint()));

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use anyhow::Result;
-use kimg_firstboot::config::Host;
+use kimg_firstboot::config::{Host, Settings};
 use kimg_firstboot::remote::{KnownNode, Request, Status};
 use kimg_firstboot::standing::Standing;
 use serde::Serialize;
@@ -22,10 +22,11 @@ pub struct Row {
     refusals: Vec<String>,
 }
 
-/// The control planes, then the workers that they know of and those in `more`.
+/// The control planes and etcd nodes, then the workers that they know of and those in `more`.
 pub fn survey(agents: &Agents, more: &[Host]) -> Vec<Row> {
-    let control_planes = agents.ask_each::<Status>(&agents.control_plane, &Request::Status);
-    let mut heard: Vec<_> = control_planes.iter().flat_map(|(_, status)| status).collect();
+    let Settings { control_plane, etcd, .. } = &agents.cluster;
+    let listed = agents.ask_each::<Status>(&[&control_plane[..], etcd].concat(), &Request::Status);
+    let mut heard: Vec<_> = listed.iter().flat_map(|(_, status)| status).collect();
     // The healthy have the latest news, so theirs goes in last.
     heard.sort_by_key(|status| status.trouble.is_none());
     let known = heard.iter().flat_map(|status| &status.nodes);
@@ -34,14 +35,13 @@ pub fn survey(agents: &Agents, more: &[Host]) -> Vec<Row> {
     let workers = known.values().filter(|node| !node.is_control_plane);
     let mut hosts = Vec::new();
     for host in workers.filter_map(|node| node.address.map(Host::Address)).chain(more.to_vec()) {
-        if !hosts.contains(&host) && !agents.control_plane.contains(&host) {
+        if !hosts.contains(&host) && !agents.is_listed(&host) {
             hosts.push(host);
         }
     }
     let workers = agents.ask_each(&hosts, &Request::Status);
-    let control_planes = control_planes.iter().map(|answer| row("control-plane", answer, &known));
-    let workers = workers.iter().map(|answer| row("worker", answer, &known));
-    let mut rows: Vec<_> = control_planes.chain(workers).collect();
+    let answers = listed.iter().chain(&workers);
+    let mut rows: Vec<_> = answers.map(|answer| row(&agents.cluster, answer, &known)).collect();
 
     let first = rows.iter().find_map(|row| row.founding.clone());
     for row in rows.iter_mut().filter(|row| row.founding.is_some() && row.founding != first) {
@@ -51,16 +51,22 @@ pub fn survey(agents: &Agents, more: &[Host]) -> Vec<Row> {
 }
 
 fn row(
-    role: &'static str,
+    cluster: &Settings,
     (host, status): &(Host, Result<Status>),
     known: &BTreeMap<&str, &KnownNode>,
 ) -> Row {
+    let is_etcd_node = cluster.etcd.contains(host);
+    let role = match cluster.control_plane.contains(host) {
+        true => "control-plane",
+        false if is_etcd_node => "etcd",
+        false => "worker",
+    };
     let at_host =
         || known.values().find(|node| node.address.map(Host::Address).as_ref() == Some(host));
     let (name, standing, trouble) = match status {
         Ok(Status { name, standing, trouble, .. }) => {
             let is_ready = known.get(name.as_str()).is_some_and(|node| node.is_ready);
-            let unready = (!is_ready).then(|| "its Node is not Ready".into());
+            let unready = (!is_ready && !is_etcd_node).then(|| "its Node is not Ready".into());
             (Some(name.to_string()), standing.as_ref(), trouble.clone().or(unready))
         }
         Err(error) => {
@@ -73,7 +79,7 @@ fn row(
         host: host.clone(),
         name,
         role,
-        etcd: standing.map(Standing::word),
+        etcd: standing.filter(|_| cluster.etcd_seats().contains(host)).map(Standing::word),
         founding,
         trouble,
         refusals,

@@ -4,7 +4,6 @@ use std::io::Read;
 use std::path::Path;
 
 use anyhow::Result;
-use kimg_firstboot::config::Role;
 use kimg_firstboot::config::user_data::{MAX_UNPACKED, UserData};
 use serde_json::{Value, json};
 use time::UtcOffset;
@@ -32,10 +31,13 @@ pub fn meaning(user_data: &UserData) -> Result<Value> {
     let mut meaning = serde_json::to_value(user_data)?;
     if let Some(config) = &user_data.kimg {
         let mut role = json!({ "ca": config.role.ca().fingerprint()? });
-        if let Role::ControlPlane { found_until, .. } = config.role {
+        if let Some((found_until, _)) = config.role.towards_etcd() {
             role["found_until"] = found_until.to_offset(UtcOffset::UTC).format(&Rfc3339)?.into();
         }
         meaning["kimg"]["role"] = json!({ config.role.name(): role });
+        if !config.passwords.is_empty() {
+            meaning["kimg"]["passwords"] = json!(config.passwords.keys().collect::<Vec<_>>());
+        }
     }
     Ok(meaning)
 }

@@ -64,8 +64,7 @@ pub fn start(
         require(&[("slirp4netns", "slirp4netns")])?;
     }
     let switch = Arc::new(Switch::new(internet)?);
-    let servers: Vec<_> =
-        lab.control_planes().map(|node| (node.address, API_PORT).into()).collect();
+    let servers: Vec<_> = lab.api_servers.iter().map(|&server| (server, API_PORT).into()).collect();
     switch.attach(move || doors::lead_to_api(&api, &servers));
     switch.attach(move || doors::lead_to_agents(&agents, |node| (node, remote::PORT).into()));
 

@@ -1,7 +1,7 @@
 //! The files of a throw-away cluster: its nodes' seeds, and what a command needs to use it.
 
 use std::ffi::OsString;
-use std::net::Ipv4Addr;
+use std::net::{Ipv4Addr, Ipv6Addr};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail};
@@ -12,10 +12,17 @@ use time::{Duration, OffsetDateTime};
 use super::Args;
 use super::doors::Doors;
 use crate::cluster;
+use crate::cluster::node_config::{self, RoleName};
 use crate::problem::Problem;
 
 /// The first that QEMU's DHCP server hands out. Containers get the same network.
 const FIRST_ADDRESS: Ipv4Addr = Ipv4Addr::new(10, 0, 2, 15);
+
+/// Stands in for a cluster file's floating address.
+const FLOATING_ADDRESS: Ipv4Addr = Ipv4Addr::new(10, 0, 2, 14);
+
+/// A /64, which the nodes of a dual-stack cluster have as well.
+pub const IPV6_NETWORK: Ipv6Addr = Ipv6Addr::new(0xfd00, 2, 0, 0, 0, 0, 0, 0);
 
 /// While a node's folder has this file, its power is cut.
 const OFF: &str = "off";
@@ -24,6 +31,8 @@ pub struct Lab {
     pub folder: PathBuf,
     /// The control planes come first.
     pub nodes: Vec<Node>,
+    /// Where the API is to be looked for, in order.
+    pub api_servers: Vec<Ipv4Addr>,
     /// The variables that a command is given.
     pub environment: Vec<(&'static str, OsString)>,
 }
@@ -32,7 +41,8 @@ pub struct Lab {
 pub struct Node {
     pub name: String,
     pub address: Ipv4Addr,
-    is_worker: bool,
+    pub address6: Option<Ipv6Addr>,
+    role: RoleName,
     /// Holds `seed/`, and whatever else its machine needs.
     pub folder: PathBuf,
 }
@@ -44,17 +54,24 @@ impl Lab {
         doors: &Doors,
         kubectl: Option<PathBuf>,
     ) -> Result<Self> {
-        let control_planes = (1..=args.control_planes).map(|number| (format!("cp{number}"), false));
-        let workers = (1..=args.workers).map(|number| (format!("w{number}"), true));
-        let place = |((name, is_worker), address): ((String, _), u32)| Node {
+        let roles = [
+            (RoleName::ControlPlane, "cp", args.control_planes),
+            (RoleName::Worker, "w", args.workers),
+            (RoleName::Etcd, "e", args.etcd),
+        ];
+        let named = roles.into_iter().flat_map(|(role, prefix, count)| {
+            (1..=count).map(move |number| (format!("{prefix}{number}"), role))
+        });
+        let place = |((name, role), address): ((String, _), u32)| Node {
             folder: folder.join(&name),
             name,
             address: address.into(),
-            is_worker,
+            address6: None,
+            role,
         };
-        let nodes =
-            control_planes.chain(workers).zip(FIRST_ADDRESS.to_bits()..).map(place).collect();
-        let mut lab = Self { folder: folder.into(), nodes, environment: Vec::new() };
+        let nodes = named.zip(FIRST_ADDRESS.to_bits()..).map(place).collect();
+        let (api_servers, environment) = Default::default();
+        let mut lab = Self { folder: folder.into(), nodes, api_servers, environment };
 
         let (mut seed, mut given) = (Vec::new(), UserData::default());
         if let Some(path) = &args.user_data {
@@ -62,32 +79,49 @@ impl Lab {
             given = cluster::user_data::parse(path, &seed)?;
         }
         let settings = args.cluster.as_deref().map(cluster::file::read).transpose()?;
-        // A `kimg:` key in the given file holds the keys, which no worker may see.
-        let mut for_workers = if given.kimg.is_some() { Vec::new() } else { seed.clone() };
         if kubectl.is_some() || settings.is_some() || given.kimg.is_some() {
+            // A `kimg:` key in the given file holds keys that only control planes may see.
+            let is_secret = given.kimg.is_some();
             let config = lab.config(given.kimg, settings, doors)?;
             let secrets = config.role.secrets().with_context(|| {
-                Problem::new("the user-data is a worker's").hint("give a control plane's")
+                Problem::new("the user-data is not a control plane's").hint("give one that is")
             })?;
             lab.equip_command(&config.cluster, secrets, doors, kubectl)?;
-            let worker = NodeConfig::new(config.cluster.clone(), Role::worker(secrets));
-            for_workers = user_data::followed_by(&for_workers, &user_data::render(&worker)?).into();
-            seed = user_data::followed_by(&seed, &user_data::render(&config)?).into();
-        }
-        for node in &lab.nodes {
-            node.write_seed(if node.is_worker { &for_workers } else { &seed })?;
+            lab.lay_network(&config.cluster);
+            let found_until = config.role.towards_etcd().map(|(found_until, _)| found_until);
+            for node in &lab.nodes {
+                let is_trusted = node.role == RoleName::ControlPlane;
+                let pool = config.pool.clone().filter(|_| is_trusted);
+                let role = node.role.with(secrets, found_until);
+                let own = node_config::compose(config.cluster.clone(), role, pool)?;
+                let given = if is_trusted || !is_secret { &seed[..] } else { &[] };
+                node.write_seed(user_data::followed_by(given, &user_data::render(&own)?).as_ref())?;
+            }
+        } else {
+            lab.nodes.iter().try_for_each(|node| node.write_seed(&seed))?;
         }
         args.off.iter().try_for_each(|name| lab.switch_off(name))?;
         Ok(lab)
     }
 
-    pub fn control_planes(&self) -> impl Iterator<Item = &Node> {
-        self.nodes.iter().filter(|node| !node.is_worker)
+    fn addresses(&self, role: RoleName) -> impl Iterator<Item = Ipv4Addr> {
+        self.nodes.iter().filter(move |node| node.role == role).map(|node| node.address)
+    }
+
+    fn lay_network(&mut self, cluster: &Settings) {
+        self.api_servers = match cluster.floating_address {
+            Some(floating) => vec![floating],
+            None => self.addresses(RoleName::ControlPlane).collect(),
+        };
+        for node in self.nodes.iter_mut().filter(|_| cluster.ipv6.is_some()) {
+            let number = u128::from(node.address.octets()[3]);
+            node.address6 = Some((IPV6_NETWORK.to_bits() + number).into());
+        }
     }
 
     fn switch_off(&self, name: &str) -> Result<()> {
         let node = self.nodes.iter().find(|node| node.name == name).with_context(|| {
-            let hint = "they are called cp1, cp2 and so on, then w1, w2 and so on";
+            let hint = "they are called cp1, cp2 and so on; likewise w1 and e1";
             Problem::new(format!("this run has no node `{name}`")).hint(hint)
         })?;
         Ok(fs_err::write(node.folder.join(OFF), "")?)
@@ -107,10 +141,13 @@ impl Lab {
             }
         };
         let host = Host::Address(Ipv4Addr::LOCALHOST);
+        let settings = settings.unwrap_or(config.cluster);
         config.cluster = Settings {
-            control_plane: self.control_planes().map(|node| Host::Address(node.address)).collect(),
+            control_plane: self.addresses(RoleName::ControlPlane).map(Host::Address).collect(),
+            etcd: self.addresses(RoleName::Etcd).map(Host::Address).collect(),
+            floating_address: settings.floating_address.and(Some(FLOATING_ADDRESS)),
             endpoint: Some(Endpoint { host, port: doors.api.local_addr()?.port() }),
-            ..settings.unwrap_or(config.cluster)
+            ..settings
         };
         if let Err(invalid) = config.cluster.check() {
             bail!(Problem::new(format!("under `kimg run`, {}", invalid.cause)).hint(invalid.hint));

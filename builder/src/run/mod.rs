@@ -38,11 +38,14 @@ pub struct Args {
     /// Boot in a container, which is much faster and needs root, rather than under QEMU
     #[arg(long)]
     pub container: bool,
-    /// 1, 3 or 5. More than one node needs --container
-    #[arg(long, value_name = "N", default_value_t = 1, requires = "container")]
+    /// 1, 3 or 5, or up to 9 beside --etcd. More than one node needs --container
+    #[arg(long, value_name = "N", default_value_t = 1, requires = "container", value_parser = clap::value_parser!(u8).range(1..=9))]
     control_planes: u8,
     #[arg(long, value_name = "N", default_value_t = 0, requires = "container", value_parser = clap::value_parser!(u8).range(..=100))]
     workers: u8,
+    /// How many nodes run etcd alone: 1, 3 or 5 [default: the control planes run it]
+    #[arg(long, value_name = "N", default_value_t = 0, hide_default_value = true, requires = "container", value_parser = clap::value_parser!(u8).range(..=5))]
+    etcd: u8,
     /// Leave this node, such as cp2 or w1, switched off until its file `off` is removed
     #[arg(long, value_name = "NODE", requires = "container")]
     off: Vec<String>,

@@ -12,7 +12,7 @@ use kimg_firstboot::remote;
 
 use super::console::relay;
 use super::doors::{self, Doors};
-use super::lab::Lab;
+use super::lab::{IPV6_NETWORK, Lab};
 use super::process::{Supervisor, background, require};
 use super::timeline::Message;
 use crate::problem::Problem;
@@ -110,7 +110,8 @@ pub(super) fn start(
     let restrict = if internet { "off" } else { "on" };
     let forward = |(from, to)| format!("hostfwd=tcp:127.0.0.1:{from}-{}:{to}", node.address);
     let forwards = [(ports.api, API_PORT), (ports.agent, remote::PORT)].map(forward).join(",");
-    qemu.args(["-netdev", &format!("user,id=net,ipv6=off,restrict={restrict},{forwards}")]);
+    let ipv6 = node.address6.map_or("ipv6=off".into(), |_| format!("ipv6-net={IPV6_NETWORK}/64"));
+    qemu.args(["-netdev", &format!("user,id=net,{ipv6},restrict={restrict},{forwards}")]);
     qemu.args([
         "-device",
         &format!("virtio-net-pci,netdev=net,romfile=,mac={}", node.mac_address()),

@@ -78,6 +78,9 @@ impl Switch {
         ))?;
         setns(&own, CloneFlags::CLONE_NEWNET)?;
         ip(&format!("address add {}/24 dev eth0", node.address))?;
+        if let Some(address) = node.address6 {
+            ip(&format!("address add {address}/64 dev eth0 nodad"))?;
+        }
         ip("link set eth0 up")?;
         if self.uplink.is_some() {
             ip(&format!("route add default via {GATEWAY}"))?;

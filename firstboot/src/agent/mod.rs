@@ -3,6 +3,7 @@
 //! Every step can be repeated, so the answer to any failure or interruption is to start over.
 
 mod bring_up;
+mod duties;
 mod server;
 
 use std::convert::Infallible;
@@ -14,12 +15,12 @@ use std::thread;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
-use kimg_firstboot::config::{DnsName, Host, NodeConfig, Role};
+use kimg_firstboot::config::{Cni, DnsName, Host, NodeConfig, Role};
 use kimg_firstboot::layout::{BAKED_IMAGES, KUBELET};
 use kimg_firstboot::progress::LAST_STEP;
 use kimg_firstboot::remote::{self, KnownNode};
 
-use crate::etcd::membership::Membership;
+use crate::etcd::seat::Seat;
 use crate::host::Link;
 use crate::kube::balancer::{self, Balancer};
 use crate::metadata::Metadata;
@@ -27,7 +28,7 @@ use crate::plan::Node;
 use crate::record::Record;
 use crate::registry::{self, BakedImages};
 use crate::step::{Reported, Step, step};
-use crate::{host, metadata, system};
+use crate::{cni, host, metadata, system};
 
 const RETRY_AFTER: Duration = Duration::from_secs(15);
 
@@ -41,13 +42,11 @@ struct Purpose {
 /// What the threads of a node's agent share.
 struct Agent<'a> {
     node: &'a Node<'a>,
-    link: &'a Link,
-    images: &'a BakedImages,
     /// A worker has none.
-    membership: Option<Membership<'a>>,
+    seat: Option<Seat<'a>>,
     balancer: Balancer<'a>,
     known_nodes: Mutex<Vec<KnownNode>>,
-    approving: Once,
+    leading: Once,
     following: Once,
     /// Cuts short the pause after a failure.
     retry_now: Sender<()>,
@@ -67,7 +66,7 @@ pub fn run() -> Result<Infallible> {
 fn become_node(images: &BakedImages) -> Result<Infallible, Reported> {
     let Purpose { name, config, metadata } = step("metadata", learn_purpose)?;
     step("host", |step| host::set_up(step, &metadata, &name))?;
-    let Some(config) = config else {
+    let Some(mut config) = config else {
         step(LAST_STEP, |step| {
             step.note("the user-data has no `kimg:` key, so this machine joins no cluster");
             Ok(())
@@ -77,29 +76,32 @@ fn become_node(images: &BakedImages) -> Result<Infallible, Reported> {
         }
     };
     let (link, seat) = step("network", |step| find_place(step, &config))?;
-    let (address, in_container) = (link.address, system::in_container());
-    let pause_image = images.called("pause").unwrap_or_default();
+    // The record keeps this, so that no later image changes a node's network.
+    config.cluster.cni.get_or_insert(cni::default_for(images));
     let node = Node {
         name: &name,
-        address,
+        link: &link,
         config: &config,
-        pause_image,
-        in_container,
+        images,
+        in_container: system::in_container(),
         metadata: &metadata,
     };
 
     let (retry_now, retries) = mpsc::channel();
     let (agent, server, operators, clients) = step("agent", |_| {
-        ensure!(!pause_image.is_empty(), "no baked image is called `pause`: add one to the recipe");
+        node.baked("pause")?;
+        if node.cni() == Cni::KubeRouter {
+            node.baked(cni::kube_router::IMAGE)?;
+        }
         let operators = TcpListener::bind((Ipv4Addr::UNSPECIFIED, remote::PORT));
         let operators = operators.with_context(|| format!("port {}", remote::PORT))?;
         let clients = TcpListener::bind(balancer::ADDRESS).context(balancer::ADDRESS)?;
         let server = remote::Server::new(&config.role)?;
-        Ok((Agent::new(&node, &link, images, seat, retry_now)?, server, operators, clients))
+        Ok((Agent::new(&node, seat, retry_now)?, server, operators, clients))
     })?;
     thread::scope(|scope| {
         scope.spawn(|| agent.serve(&server, &operators));
-        if !node.is_alone() {
+        if !node.is_alone() && !matches!(config.role, Role::Etcd { .. }) {
             scope.spawn(|| agent.balancer.keep_checking());
             scope.spawn(|| agent.balancer.serve(&clients));
         }
@@ -124,40 +126,30 @@ fn learn_purpose(step: &Step) -> Result<Purpose> {
     Ok(Purpose { name: metadata.name().map_or_else(host::default_name, Ok)?, config, metadata })
 }
 
-/// The node's address and, for a control plane, which entry of `control_plane` it is.
-fn find_place(step: &Step, config: &NodeConfig) -> Result<(Link, Option<Host>)> {
-    let seats = &config.cluster.control_plane;
-    Ok(match config.role {
-        Role::Worker(_) => (step.wait(|| host::find_towards(seats))?, None),
-        Role::ControlPlane { .. } => {
-            let (link, seat) = step.wait(|| host::find_among(seats))?;
-            (link, Some(seat))
-        }
-    })
+/// The node's addresses and, unless it is a worker, which entry of its role's list it is.
+fn find_place(
+    step: &Step,
+    NodeConfig { cluster, role, .. }: &NodeConfig,
+) -> Result<(Link, Option<Host>)> {
+    let among =
+        |seats| step.wait(|| host::find_among(seats)).map(|(link, seat)| (link, Some(seat)));
+    let (link, seat) = match role {
+        Role::Etcd { .. } => return among(&cluster.etcd),
+        Role::ControlPlane { .. } => among(&cluster.control_plane)?,
+        Role::Worker(_) => (step.wait(|| host::find_towards(&cluster.control_plane))?, None),
+    };
+    Ok((if cluster.ipv6.is_some() { step.wait(|| link.with_ipv6())? } else { link }, seat))
 }
 
 impl<'a> Agent<'a> {
-    fn new(
-        node: &'a Node,
-        link: &'a Link,
-        images: &'a BakedImages,
-        seat: Option<Host>,
-        retry_now: Sender<()>,
-    ) -> Result<Self> {
-        let membership = match (&node.config.role, seat) {
-            (Role::ControlPlane { secrets, found_until }, Some(seat)) => {
-                Some(Membership::new(node, seat, secrets, *found_until)?)
-            }
-            _ => None,
-        };
+    fn new(node: &'a Node, seat: Option<Host>, retry_now: Sender<()>) -> Result<Self> {
+        let seat = seat.zip(node.config.role.towards_etcd());
         Ok(Self {
             node,
-            link,
-            images,
-            membership,
+            seat: seat.map(|(host, means)| Seat::new(node, host, means)).transpose()?,
             balancer: Balancer::new(node),
             known_nodes: Mutex::default(),
-            approving: Once::new(),
+            leading: Once::new(),
             following: Once::new(),
             retry_now,
         })

@@ -1,17 +1,18 @@
-//! The agent's answers to the operator and to other control planes.
+//! The agent's answers to the operator and to other nodes.
 
 use std::net::TcpListener;
 use std::sync::Arc;
 use std::thread;
 
 use anyhow::{Context, Result};
-use kimg_firstboot::config::Component;
+use kimg_firstboot::config::Role;
 use kimg_firstboot::remote::{Request, Server, Status};
+use kimg_firstboot::standing::Store;
 use serde_json::{Value, to_value};
 
 use super::Agent;
-use crate::etcd::membership::Membership;
-use crate::{kube, services, step};
+use crate::step::Poll;
+use crate::{cni, kube, services, step};
 
 /// Callers are strangers until their handshake ends, and each costs a thread.
 const MAX_CALLERS: usize = 64;
@@ -33,19 +34,19 @@ impl Agent<'_> {
     }
 
     fn answer(&self, request: Request) -> Result<Value> {
-        let peer = || self.membership.as_ref().and_then(Membership::as_peer);
+        let peer = |store| self.seat.as_ref().and_then(|seat| seat.as_peer(store));
         Ok(match request {
-            Request::Peer => to_value(peer())?,
+            Request::Peer(store) => to_value(peer(store))?,
             Request::Status => to_value(Status {
                 name: self.node.name.clone(),
-                standing: peer().map(|peer| peer.standing),
+                standing: peer(Store::Main).map(|peer| peer.standing),
                 trouble: self.trouble()?,
                 refusals: self.node.metadata.refusals().map(|it| it.to_string()).collect(),
                 nodes: self.known_nodes.lock().unwrap().clone(),
             })?,
             Request::Logs { component, lines } => services::journal(component, lines)?.into(),
             Request::Permit(nonce) => {
-                self.membership.as_ref().context("a worker founds nothing")?.permit(nonce)?;
+                self.seat.as_ref().context("a worker founds nothing")?.grant_permit(nonce)?;
                 self.retry_now.send(())?;
                 Value::Null
             }
@@ -56,10 +57,14 @@ impl Agent<'_> {
         if let Some(unfinished) = step::unfinished() {
             return Ok(Some(unfinished));
         }
-        let is_worker = self.membership.is_none();
-        let expected = if is_worker { &Component::OF_WORKERS[..] } else { &Component::ALL };
-        if let Some(component) = services::first_stopped(expected)? {
+        if let Some(component) = services::first_stopped(&self.node.config.services())? {
             return Ok(Some(format!("{component} is not running")));
+        }
+        if let Role::Etcd { .. } = self.node.config.role {
+            return Ok(None);
+        }
+        if let Poll::Pending(awaited) = cni::is_up(self.node) {
+            return Ok(Some(format!("waiting for {awaited}")));
         }
         Ok(kube::connect(self.node)?.unready().map(|why| format!("the API is not ready ({why})")))
     }

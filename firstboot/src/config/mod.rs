@@ -1,32 +1,40 @@
 //! The node config: all that user-data tells a node about its cluster.
 
 pub mod cloud;
+mod component;
 mod names;
 pub mod network;
 mod pool;
 mod proxy;
+mod ranges;
 mod refusal;
+mod registry;
+mod role;
 mod secrets;
 mod settings;
 mod token;
 pub mod user_data;
 pub mod yaml;
 
+use std::collections::BTreeMap;
 use std::fmt;
 
 use anyhow::{Context, bail};
 use serde::{Deserialize, Serialize};
-use time::OffsetDateTime;
 
+pub use component::{Component, Flags};
 pub use names::{DnsName, Endpoint, Host};
 pub use pool::Pool;
 pub use proxy::Proxy;
+pub use ranges::Family;
 pub use refusal::Refusal;
-pub use secrets::{Invitation, Secrets};
-pub use settings::{API_PORT, Cni, Component, Flags, Invalid, NODE_PREFIX, Settings};
+pub use registry::{EVERY_REGISTRY, Mirror, Password, Registry};
+pub use role::Role;
+pub use secrets::{Epoch, EtcdSecrets, Invitation, Secrets};
+pub use settings::{API_PORT, Cni, Invalid, Settings};
 pub use token::JoinToken;
 
-use crate::pki::Certificate;
+use crate::standing::Store;
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -38,35 +46,23 @@ pub struct NodeConfig {
     pub cluster: Settings,
     #[serde(with = "yaml_serde::with::singleton_map")]
     pub role: Role,
-}
-
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-#[serde(rename_all = "kebab-case", deny_unknown_fields)]
-pub enum Role {
-    ControlPlane {
-        /// The permit: a blank node may found the cluster only before this time.
-        #[serde(with = "time::serde::rfc3339")]
-        found_until: OffsetDateTime,
-        secrets: Box<Secrets>,
-    },
-    Worker(Invitation),
+    /// By the registry's name.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub passwords: BTreeMap<String, Password>,
 }
 
 impl NodeConfig {
     pub fn new(cluster: Settings, role: Role) -> Self {
-        Self { version: Version, pool: None, cluster, role }
+        Self { version: Version, pool: None, cluster, role, passwords: BTreeMap::new() }
     }
 
     pub fn check(&self) -> anyhow::Result<()> {
-        match &self.role {
-            Role::ControlPlane { secrets, .. } => secrets.check(),
-            Role::Worker(invitation) => {
-                invitation.ca.der().and(invitation.agent_ca.der()).map(drop)
-            }
-        }
-        .context("kimg.role")?;
+        self.role.check().context("kimg.role")?;
         if let Err(invalid) = self.cluster.check() {
             bail!("kimg.cluster.{}: {}", invalid.path.join("."), invalid.cause);
+        }
+        if matches!(self.role, Role::Etcd { .. }) && self.cluster.etcd.is_empty() {
+            bail!("the cluster has no etcd nodes: list them under `etcd` in its file");
         }
         match &self.pool {
             Some(name) if self.pool().is_none() => bail!("the cluster has no pool `{name}`"),
@@ -78,41 +74,28 @@ impl NodeConfig {
         let name = self.pool.as_ref().map_or(self.role.name(), DnsName::as_str);
         self.cluster.pools.get(name)
     }
-}
 
-impl Role {
-    /// With the permit that came with the secrets.
-    pub fn control_plane(secrets: Secrets) -> Self {
-        Self::ControlPlane { found_until: secrets.permit_end(), secrets: secrets.into() }
-    }
-
-    pub fn worker(secrets: &Secrets) -> Self {
-        Self::Worker(Invitation {
-            ca: secrets.ca.certificate.clone(),
-            agent_ca: secrets.agent_ca.certificate.clone(),
-            join_token: secrets.join_token.clone(),
-        })
-    }
-
-    pub fn name(&self) -> &'static str {
-        match self {
-            Self::ControlPlane { .. } => "control-plane",
-            Self::Worker(_) => "worker",
+    /// The etcd clusters in which this node has a member.
+    pub fn stores(&self) -> &'static [Store] {
+        match self.role {
+            Role::ControlPlane { .. } if self.cluster.etcd.is_empty() => self.cluster.stores(),
+            Role::Etcd { .. } => self.cluster.stores(),
+            _ => &[],
         }
     }
 
-    pub fn ca(&self) -> &Certificate {
-        match self {
-            Self::ControlPlane { secrets, .. } => &secrets.ca.certificate,
-            Self::Worker(invitation) => &invitation.ca,
-        }
-    }
-
-    pub fn secrets(&self) -> Option<&Secrets> {
-        match self {
-            Self::ControlPlane { secrets, .. } => Some(secrets),
-            Self::Worker(_) => None,
-        }
+    /// What runs on this node when it is healthy.
+    pub fn services(&self) -> Vec<Component> {
+        let runs = |component: &Component| match component {
+            Component::Etcd | Component::EtcdEvents => {
+                self.stores().iter().any(|store| store.component() == *component)
+            }
+            _ if matches!(self.role, Role::Etcd { .. }) => false,
+            Component::Containerd | Component::Kubelet => true,
+            Component::KubeProxy => self.cluster.has_kube_proxy(),
+            _ => matches!(self.role, Role::ControlPlane { .. }),
+        };
+        Component::SERVICES.into_iter().filter(runs).collect()
     }
 }
 

@@ -5,12 +5,15 @@ use std::collections::BTreeMap;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use super::DnsName;
+use super::{DnsName, Invalid};
+
+const SPELLING: &str = "use up to 63 letters, digits and `-_.`; a key may start with `DOMAIN/`";
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct Pool {
     pub labels: BTreeMap<String, String>,
+    pub annotations: BTreeMap<String, String>,
     pub taints: Vec<Taint>,
     /// Fields of a KubeletConfiguration.
     pub kubelet: BTreeMap<String, Value>,
@@ -33,19 +36,26 @@ pub enum Effect {
 }
 
 impl Pool {
-    /// The key that is wrong, if one is, with the cause and a hint.
-    pub(super) fn fault(&self) -> Option<(&'static str, String, &'static str)> {
+    pub(super) fn check(&self) -> Result<(), Invalid> {
         let labels = self.labels.iter().map(|(key, value)| ("labels", key, value));
         let taints = self.taints.iter().map(|taint| ("taints", &taint.key, &taint.value));
         let is_pair = |key, value: &str| is_key(key) && (value.is_empty() || is_word(value));
         if let Some((field, key, value)) = labels.chain(taints).find(|(_, k, v)| !is_pair(k, v)) {
-            let hint = "use up to 63 letters, digits and `-_.`; a key may start with `DOMAIN/`";
-            return Some((field, format!("Kubernetes would refuse `{key}={value}`"), hint));
+            let cause = format!("Kubernetes would refuse `{key}={value}`");
+            return Err(Invalid::new(field, cause, SPELLING));
         }
-        let key = self.labels.keys().find(|key| is_reserved(key))?;
-        let hint = "use a domain of your own, or node.kubernetes.io";
-        Some(("labels", format!("a kubelet may not give itself the label `{key}`"), hint))
+        if let Some(key) = self.labels.keys().find(|key| is_reserved(key)) {
+            let cause = format!("a kubelet may not give itself the label `{key}`");
+            let hint = "use a domain of your own, or node.kubernetes.io";
+            return Err(Invalid::new("labels", cause, hint));
+        }
+        check_annotations(&self.annotations)
     }
+}
+
+pub(super) fn check_annotations(annotations: &BTreeMap<String, String>) -> Result<(), Invalid> {
+    let Some(key) = annotations.keys().find(|key| !is_key(key)) else { return Ok(()) };
+    Err(Invalid::new("annotations", format!("Kubernetes would refuse the key `{key}`"), SPELLING))
 }
 
 fn is_word(text: &str) -> bool {

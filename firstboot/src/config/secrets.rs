@@ -14,17 +14,26 @@ const PERMIT: Duration = Duration::DAY;
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Secrets {
-    #[serde(with = "time::serde::rfc3339")]
-    pub created: OffsetDateTime,
+    pub created: Epoch,
     pub ca: Authority,
     pub etcd_ca: Authority,
     pub front_proxy_ca: Authority,
-    /// Vouches for control planes' agents, and for those who may call any agent.
+    /// Vouches for the agents of control planes and etcd nodes, and for those who may call any agent.
     pub agent_ca: Authority,
     pub join_token: JoinToken,
     pub service_account_key: Key,
     /// The first encrypts Secrets at rest, and any of them decrypts.
     pub encryption_keys: Vec<EncryptionKey>,
+}
+
+/// All that an etcd node knows of the secrets. It cannot decrypt what it stores.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct EtcdSecrets {
+    pub created: Epoch,
+    pub ca: Certificate,
+    pub etcd_ca: Authority,
+    pub agent_ca: Authority,
 }
 
 /// All that a worker knows of the secrets.
@@ -54,7 +63,7 @@ impl Secrets {
     pub fn generate(now: OffsetDateTime) -> Result<Self> {
         let created = now.replace_nanosecond(0)?;
         Ok(Self {
-            created,
+            created: Epoch(created),
             ca: Authority::generate("kubernetes", created)?,
             etcd_ca: Authority::generate("etcd-ca", created)?,
             front_proxy_ca: Authority::generate("front-proxy-ca", created)?,
@@ -72,18 +81,33 @@ impl Secrets {
             .try_for_each(Authority::check)
     }
 
+    pub fn for_etcd(&self) -> EtcdSecrets {
+        EtcdSecrets {
+            created: self.created,
+            ca: self.ca.certificate.clone(),
+            etcd_ca: self.etcd_ca.clone(),
+            agent_ca: self.agent_ca.clone(),
+        }
+    }
+}
+
+/// When a cluster's secrets were made.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Epoch(#[serde(with = "time::serde::rfc3339")] OffsetDateTime);
+
+impl Epoch {
     /// When the permit to found the cluster ends, unless the operator gives another.
-    pub fn permit_end(&self) -> OffsetDateTime {
-        self.created + PERMIT
+    pub fn permit_end(self) -> OffsetDateTime {
+        self.0 + PERMIT
     }
 
     /// The earliest time that a clock can show and be believed.
-    pub fn earliest(&self) -> OffsetDateTime {
-        self.created - CLOCK_SKEW
+    pub fn earliest(self) -> OffsetDateTime {
+        self.0 - CLOCK_SKEW
     }
 
     /// Starts with the CAs, so that a certificate made under a wrong clock survives its correction.
-    pub fn validity(&self, now: OffsetDateTime, lifetime: Duration) -> Validity {
-        self.earliest()..now.max(self.created) + lifetime
+    pub fn validity(self, now: OffsetDateTime, lifetime: Duration) -> Validity {
+        self.earliest()..now.max(self.0) + lifetime
     }
 }

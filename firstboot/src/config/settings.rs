@@ -1,41 +1,32 @@
 //! A cluster's settings: the meaning of its cluster file.
 
 use std::collections::BTreeMap;
-use std::fmt;
 use std::net::Ipv4Addr;
 
 use ipnet::Ipv4Net;
-use serde::{Deserialize, Deserializer, Serialize};
+use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
-use super::{DnsName, Endpoint, Host, Pool, Proxy};
+use super::ranges::{self, Ipv6Ranges};
+use super::{Component, DnsName, Endpoint, Flags, Host, Pool, Proxy, Registry, pool};
+use crate::standing::Store;
 
 pub const API_PORT: u16 = 6443;
-
-/// The prefix length of each node's share of the pod range.
-pub const NODE_PREFIX: u8 = 24;
-
-/// The agent must know where etcd's data is, who its members are, and where the API answers.
-const RESERVED_FLAGS: [(Component, &str); 10] = [
-    (Component::Etcd, "config-file"),
-    (Component::Etcd, "data-dir"),
-    (Component::Etcd, "force-new-cluster"),
-    (Component::Etcd, "initial-cluster"),
-    (Component::Etcd, "initial-cluster-state"),
-    (Component::Etcd, "initial-cluster-token"),
-    (Component::Etcd, "name"),
-    (Component::Etcd, "wal-dir"),
-    (Component::KubeApiserver, "bind-address"),
-    (Component::KubeApiserver, "secure-port"),
-];
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Settings {
     pub name: DnsName,
     pub control_plane: Vec<Host>,
+    /// Machines that run etcd and nothing else. With none, the control planes run it.
+    #[serde(default)]
+    pub etcd: Vec<Host>,
+    #[serde(default)]
+    pub events_etcd: bool,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub endpoint: Option<Endpoint>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub floating_address: Option<Ipv4Addr>,
     /// More names for the API server's certificate.
     #[serde(default)]
     pub extra_names: Vec<Host>,
@@ -43,12 +34,20 @@ pub struct Settings {
     pub pod_range: Ipv4Net,
     #[serde(default = "default_service_range")]
     pub service_range: Ipv4Net,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub ipv6: Option<Ipv6Ranges>,
     #[serde(default = "default_dns_domain")]
     pub dns_domain: DnsName,
     #[serde(default)]
-    pub cni: Cni,
+    pub dns_for_hosts: bool,
+    /// A node fills this in from its image, once and for all.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub cni: Option<Cni>,
     #[serde(default)]
     pub flags: BTreeMap<Component, Flags>,
+    /// For every Node. A pool's are added.
+    #[serde(default)]
+    pub annotations: BTreeMap<String, String>,
     #[serde(default)]
     pub pools: BTreeMap<String, Pool>,
     /// The `jwt` list of an AuthenticationConfiguration.
@@ -59,14 +58,16 @@ pub struct Settings {
     pub audit: Vec<Map<String, Value>>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub proxy: Option<Proxy>,
+    #[serde(default)]
+    pub registries: BTreeMap<String, Registry>,
 }
 
 fn default_pod_range() -> Ipv4Net {
-    Ipv4Net::new_assert(Ipv4Addr::new(10, 244, 0, 0), 16)
+    ranges::PODS
 }
 
 fn default_service_range() -> Ipv4Net {
-    Ipv4Net::new_assert(Ipv4Addr::new(10, 96, 0, 0), 12)
+    ranges::SERVICES
 }
 
 fn default_dns_domain() -> DnsName {
@@ -78,62 +79,8 @@ fn default_dns_domain() -> DnsName {
 pub enum Cni {
     #[default]
     Bridge,
+    KubeRouter,
     None,
-}
-
-/// A program that the agent configures. Its binary and its unit have the same name.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-#[serde(rename_all = "kebab-case")]
-pub enum Component {
-    Containerd,
-    Etcd,
-    KubeApiserver,
-    KubeControllerManager,
-    KubeScheduler,
-    Kubelet,
-    KubeProxy,
-}
-
-impl Component {
-    pub const ALL: [Self; 7] = [
-        Self::Containerd,
-        Self::Etcd,
-        Self::KubeApiserver,
-        Self::KubeControllerManager,
-        Self::KubeScheduler,
-        Self::Kubelet,
-        Self::KubeProxy,
-    ];
-    pub const OF_WORKERS: [Self; 3] = [Self::Containerd, Self::Kubelet, Self::KubeProxy];
-}
-
-impl fmt::Display for Component {
-    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        self.serialize(f)
-    }
-}
-
-/// Values of command-line flags, by their names without the dashes.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize)]
-pub struct Flags(pub BTreeMap<String, String>);
-
-impl<'de> Deserialize<'de> for Flags {
-    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        #[derive(Deserialize)]
-        #[serde(untagged, expecting = "a flag's value must be text, a whole number, true or false")]
-        enum Given {
-            Text(String),
-            Number(i64),
-            Switch(bool),
-        }
-        let flags = BTreeMap::<String, Given>::deserialize(deserializer)?;
-        let as_text = |(name, value)| match value {
-            Given::Text(text) => (name, text),
-            Given::Number(number) => (name, number.to_string()),
-            Given::Switch(on) => (name, on.to_string()),
-        };
-        Ok(Self(flags.into_iter().map(as_text).collect()))
-    }
 }
 
 /// A setting that is well formed, but cannot work.
@@ -145,8 +92,15 @@ pub struct Invalid {
     pub hint: &'static str,
 }
 
-fn invalid(path: &[&str], cause: String, hint: &'static str) -> Result<(), Invalid> {
-    Err(Invalid { path: path.iter().map(|&key| key.into()).collect(), cause, hint })
+impl Invalid {
+    pub(super) fn new(key: &str, cause: String, hint: &'static str) -> Self {
+        Self { path: vec![key.into()], cause, hint }
+    }
+
+    pub(super) fn within(mut self, tables: &[&str]) -> Self {
+        self.path.splice(..0, tables.iter().map(|&key| key.into()));
+        self
+    }
 }
 
 impl Settings {
@@ -157,99 +111,80 @@ impl Settings {
     }
 
     pub fn check(&self) -> Result<(), Invalid> {
-        self.check_control_plane()?;
+        self.check_machines()?;
         self.check_ranges()?;
+        pool::check_annotations(&self.annotations)?;
         for (name, pool) in &self.pools {
-            if let Some((key, cause, hint)) = pool.fault() {
-                return invalid(&["pools", name, key], cause, hint);
-            }
+            pool.check().map_err(|invalid| invalid.within(&["pools", name]))?;
         }
-        if let Some((key, cause, hint)) = self.proxy.as_ref().and_then(Proxy::fault) {
-            return invalid(&["proxy", key], cause, hint);
+        if let Some(proxy) = &self.proxy {
+            proxy.check().map_err(|invalid| invalid.within(&["proxy"]))?;
         }
-        self.check_flags()
-    }
-
-    fn check_control_plane(&self) -> Result<(), Invalid> {
-        let hosts = &self.control_plane;
-        let is_local = |host: &&Host| matches!(host, Host::Address(a) if a.is_loopback() || a.is_unspecified());
-        let is_repeated = |host: &&Host| hosts.iter().filter(|other| other == host).count() > 1;
-        let cause = if ![1, 3, 5].contains(&hosts.len()) {
-            format!("a cluster has one, three or five control planes, not {}", hosts.len())
-        } else if let Some(host) = hosts.iter().find(is_local) {
-            format!("other machines cannot reach {host}")
-        } else if let Some(host) = hosts.iter().find(is_repeated) {
-            format!("{host} is listed twice")
-        } else {
-            return Ok(());
-        };
-        invalid(&["control_plane"], cause, "list each control plane's address or DNS name")
-    }
-
-    fn check_ranges(&self) -> Result<(), Invalid> {
-        // The controller manager and the API server set these bounds.
-        let pods = ("pod_range", self.pod_range, NODE_PREFIX - 16..=NODE_PREFIX);
-        let services = ("service_range", self.service_range, 12..=28);
-        let apart = "choose ranges apart from each other and from the machines' network";
-        for (key, range, prefixes) in [pods, services] {
-            if range != range.trunc() {
-                let cause = format!("{range} is an address within {}", range.trunc());
-                return invalid(&[key], cause, "write the range's first address");
-            }
-            if !prefixes.contains(&range.prefix_len()) {
-                let (least, most) = prefixes.into_inner();
-                let cause = format!("{key} must be between /{least} and /{most}");
-                return invalid(&[key], cause, "choose a range of that size");
-            }
-            let within = |host: &&Host| matches!(host, Host::Address(a) if range.contains(a));
-            if let Some(host) = self.control_plane.iter().find(within) {
-                return invalid(&["control_plane"], format!("{host} is in {key}, {range}"), apart);
-            }
+        for (name, registry) in &self.registries {
+            registry.check(name).map_err(|invalid| invalid.within(&["registries"]))?;
         }
-        let (pods, services) = (self.pod_range, self.service_range);
-        if pods.contains(&services) || services.contains(&pods) {
-            let key = if pods == default_pod_range() { "service_range" } else { "pod_range" };
-            let cause = format!("pod_range, {pods}, overlaps service_range, {services}");
-            return invalid(&[key], cause, apart);
-        }
-        Ok(())
-    }
-
-    fn check_flags(&self) -> Result<(), Invalid> {
         for (component, flags) in &self.flags {
-            for (name, value) in &flags.0 {
-                let is_name = name.starts_with(|c: char| c.is_ascii_lowercase())
-                    && name.chars().all(|c| c.is_ascii_alphanumeric() || "-_.".contains(c));
-                let path = ["flags", &component.to_string(), name];
-                if RESERVED_FLAGS.contains(&(*component, name)) {
-                    let cause = format!("the agent relies on {component}'s `{name}` as it is");
-                    return invalid(&path, cause, "leave that flag out");
-                }
-                if !is_name || value.contains('\0') {
-                    let hint = "write a flag as `name = \"value\"`, without its dashes";
-                    return invalid(&path, format!("`{name}` cannot be passed as a flag"), hint);
-                }
+            let tables = ["flags", &component.to_string()];
+            flags.check(*component).map_err(|invalid| invalid.within(&tables))?;
+        }
+        Ok(())
+    }
+
+    fn check_machines(&self) -> Result<(), Invalid> {
+        let hint = "list each machine's address or DNS name";
+        let (key, what) = match self.etcd[..] {
+            [] => ("control_plane", "control planes"),
+            _ => ("etcd", "etcd nodes"),
+        };
+        let count = self.etcd_seats().len();
+        if ![1, 3, 5].contains(&count) {
+            let cause = format!("a cluster has one, three or five {what}, not {count}");
+            return Err(Invalid::new(key, cause, hint));
+        }
+        if self.control_plane.is_empty() {
+            return Err(Invalid::new("control_plane", "there is no control plane".into(), hint));
+        }
+        let machines: Vec<_> = self.machines().collect();
+        for (index, (key, host)) in machines.iter().enumerate() {
+            if matches!(host, Host::Address(a) if a.is_loopback() || a.is_unspecified()) {
+                return Err(Invalid::new(key, format!("other machines cannot reach {host}"), hint));
+            }
+            if machines[..index].iter().any(|(_, earlier)| earlier == host) {
+                let hint = "give each its own; without `etcd`, the control planes run etcd";
+                return Err(Invalid::new(key, format!("{host} is listed twice"), hint));
             }
         }
         Ok(())
+    }
+
+    /// Every name and address that belongs to a particular machine, with the key that lists it.
+    pub(super) fn machines(&self) -> impl Iterator<Item = (&'static str, Host)> {
+        let listed = [("control_plane", &self.control_plane), ("etcd", &self.etcd)];
+        let listed = listed
+            .into_iter()
+            .flat_map(|(key, hosts)| hosts.iter().map(move |host| (key, host.clone())));
+        listed.chain(self.floating_address.map(|it| ("floating_address", Host::Address(it))))
+    }
+
+    /// The machines that run etcd.
+    pub fn etcd_seats(&self) -> &[Host] {
+        if self.etcd.is_empty() { &self.control_plane } else { &self.etcd }
+    }
+
+    pub fn stores(&self) -> &'static [Store] {
+        if self.events_etcd { &[Store::Main, Store::Events] } else { &[Store::Main] }
     }
 
     /// Where clients reach the API.
     pub fn endpoint(&self) -> Endpoint {
-        let first_node = || Endpoint { host: self.control_plane[0].clone(), port: API_PORT };
-        self.endpoint.clone().unwrap_or_else(first_node)
+        let host = self.floating_address.map_or(self.control_plane[0].clone(), Host::Address);
+        self.endpoint.clone().unwrap_or(Endpoint { host, port: API_PORT })
     }
 
-    /// The address of the `kubernetes` Service.
-    pub fn api_service(&self) -> Ipv4Addr {
-        self.service_address(1)
-    }
-
-    pub fn dns_service(&self) -> Ipv4Addr {
-        self.service_address(10)
-    }
-
-    fn service_address(&self, index: u32) -> Ipv4Addr {
-        Ipv4Addr::from_bits(self.service_range.network().to_bits() + index)
+    /// Not if kube-router is told to do its work.
+    pub fn has_kube_proxy(&self) -> bool {
+        let flags = self.flags.get(&Component::KubeRouter);
+        let is_replaced = flags.and_then(|it| it.0.get("run-service-proxy"));
+        self.cni != Some(Cni::KubeRouter) || is_replaced.is_none_or(|value| value != "true")
     }
 }

@@ -1,4 +1,4 @@
-//! What keeps a control plane from being a voter, in words that tell the operator what to do.
+//! What keeps a node from having etcd, in words that tell the operator what to do.
 
 use std::fmt;
 
@@ -18,6 +18,8 @@ pub enum Awaited {
     Namesake,
     Learner(Host),
     OwnMember,
+    /// For a control plane whose etcd is on these machines.
+    Voter(Vec<Host>),
 }
 
 impl fmt::Display for Awaited {
@@ -32,11 +34,11 @@ impl fmt::Display for Awaited {
                  never existed or is meant to start empty, run `kimg cluster found`"
             ),
             Self::DistinctNames(name) => {
-                write!(f, "distinct host names: two control planes are called {name}")
+                write!(f, "distinct host names: two machines are called {name}")
             }
             Self::Founders(silent) => write!(
                 f,
-                "{} to answer: a blank node founds nothing while a control plane is silent. \
+                "{} to answer: a blank node founds nothing while a founder is silent. \
                  Start or reconnect them",
                 list(silent)
             ),
@@ -54,11 +56,11 @@ impl fmt::Display for Awaited {
             ),
             Self::Namesake => write!(
                 f,
-                "another machine to stop: it is a live etcd member under this one's entry in \
-                 control_plane"
+                "another machine to stop: it is a live etcd member at this one's name or address"
             ),
             Self::Learner(seat) => write!(f, "{seat} to finish joining etcd"),
             Self::OwnMember => write!(f, "this node's etcd to catch up with the others"),
+            Self::Voter(seats) => write!(f, "etcd to be up on any of {}", list(seats)),
         }
     }
 }

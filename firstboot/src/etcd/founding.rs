@@ -1,4 +1,4 @@
-//! What a blank control plane does: found a cluster with the others, or find that there is one.
+//! What a blank node does: found a cluster with the others, or find that there is one.
 //!
 //! A blank disk does not mean that no cluster exists: the node may have been wiped, and an empty
 //! cluster in the old one's place would look healthy to all that trusted it. So a roll is committed
@@ -11,7 +11,7 @@ use kimg_firstboot::standing::{Candidate, Founder, Roll, Stage, Standing};
 
 use super::awaited::Awaited;
 
-/// Each entry of `control_plane`, this node's too, with what its agent said if it answered.
+/// Each machine that runs etcd, this one too, with what its agent said if it answered.
 pub type Seats = [(Host, Option<Peer>)];
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -24,7 +24,6 @@ pub enum Permit {
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Decision {
-    /// Make this durable, and only then let peers see it.
     Record(Standing),
     /// A peer will never accept this node's nonce again, so it needs another.
     Redraw,
@@ -38,9 +37,7 @@ pub fn decide(own: &Candidate, seats: &Seats, permit: Permit) -> Decision {
         return Decision::Wait(Awaited::DistinctNames(twin.name.clone()));
     }
     if let Some(roll) = peers().find_map(|peer| peer.standing.roll()) {
-        let is_founder = roll.nonces().any(|nonce| nonce == own.nonce);
-        let stage = if is_founder { Stage::Founder } else { Stage::Outside };
-        return Decision::Record(Standing::Pinned(roll.clone(), stage));
+        return adopt(own, roll);
     }
     if permit == Permit::Unknown {
         return Decision::Wait(Awaited::Clock);
@@ -64,6 +61,13 @@ pub fn decide(own: &Candidate, seats: &Seats, permit: Permit) -> Decision {
     } else {
         promise(own, roll)
     }
+}
+
+/// On hearing of a roll that has been committed.
+pub fn adopt(own: &Candidate, roll: &Roll) -> Decision {
+    let is_founder = roll.nonces().any(|nonce| nonce == own.nonce);
+    let stage = if is_founder { Stage::Founder } else { Stage::Outside };
+    Decision::Record(Standing::Pinned(roll.clone(), stage))
 }
 
 fn promise(own: &Candidate, roll: Roll) -> Decision {

@@ -4,19 +4,24 @@ use std::net::{SocketAddr, TcpStream};
 use std::time::Duration;
 
 use anyhow::{Context, Result};
-use kimg_firstboot::config::{Host, Secrets};
+use kimg_firstboot::config::Host;
 use kimg_firstboot::pki::{Key, Subject};
+use kimg_firstboot::standing::Store;
 use serde::Deserialize;
 use serde_json::{Value, json};
 
+use super::Urls;
 use super::joining::{Member, MemberId};
-use super::{CLIENT_PORT, peer_url};
+use super::seat::Seat;
 use crate::host;
 use crate::kube::api::{Api, Credentials};
-use crate::plan::{self, Ca};
+use crate::plan::Ca;
 
 /// A voter that has a quorum behind it.
-pub struct Gateway(Api);
+pub struct Gateway {
+    api: Api,
+    urls: Urls,
+}
 
 #[derive(Deserialize)]
 struct Listed {
@@ -32,12 +37,13 @@ struct Listed {
 }
 
 impl Gateway {
-    pub fn open(seat: &Host, secrets: &Secrets) -> Result<(Self, Vec<Member>)> {
-        let address = *host::resolve(seat).first().context("its name does not resolve")?;
-        let own = plan::issue(secrets, Ca::Etcd, &Subject::client("kimg:agent"), Key::generate()?)?;
-        let server = format!("https://{address}:{CLIENT_PORT}");
-        let api = Api::new(server, &secrets.etcd_ca.certificate, Credentials::of(&own))?;
-        let gateway = Self(api.within(Duration::from_secs(5)));
+    pub fn open(own: &Seat, voter: &Host, store: Store) -> Result<(Self, Vec<Member>)> {
+        let address = *host::resolve(voter).first().context("its name does not resolve")?;
+        let identity =
+            own.node.issue(Ca::Etcd, &Subject::client("kimg:agent"), Key::generate()?)?;
+        let (urls, ca) = (Urls(store), &own.secrets.etcd_ca.certificate);
+        let api = Api::new(urls.client(address), ca, Credentials::of(&identity))?;
+        let gateway = Self { api: api.within(Duration::from_secs(5)), urls };
         let members = gateway.call("list", json!({ "linearizable": true }))?;
         Ok((gateway, members))
     }
@@ -45,7 +51,7 @@ impl Gateway {
     /// Returns the seats of all members.
     pub fn add_learner(&self, seat: &Host) -> Result<Vec<Host>> {
         let members =
-            self.call("add", json!({ "peerURLs": [peer_url(seat)], "isLearner": true }))?;
+            self.call("add", json!({ "peerURLs": [self.urls.peer(seat)], "isLearner": true }))?;
         Ok(members.into_iter().map(|member| member.seat).collect())
     }
 
@@ -58,7 +64,7 @@ impl Gateway {
     }
 
     fn call(&self, verb: &str, request: Value) -> Result<Vec<Member>> {
-        let reply = self.0.write("POST", &format!("/v3/cluster/member/{verb}"), &request)?;
+        let reply = self.api.write("POST", &format!("/v3/cluster/member/{verb}"), &request)?;
         Vec::<Listed>::deserialize(&reply["members"])?.into_iter().map(Listed::probe).collect()
     }
 }

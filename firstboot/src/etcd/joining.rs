@@ -1,4 +1,4 @@
-//! How a control plane that is pinned to a cluster becomes one of its voters, and stays one.
+//! How a node that is pinned to a cluster becomes one of its voters, and stays one.
 
 use kimg_firstboot::config::Host;
 use kimg_firstboot::standing::{Roll, Stage};

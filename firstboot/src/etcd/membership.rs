@@ -1,75 +1,43 @@
 //! Gathers what the founding and joining rules need to know, and does as they decide.
 
-use std::net::TcpStream;
-use std::sync::Mutex;
-use std::sync::atomic::{AtomicBool, Ordering};
-use std::thread;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail, ensure};
-use kimg_firstboot::config::{Component, Host, Secrets};
+use kimg_firstboot::config::Host;
 use kimg_firstboot::pki::random;
-use kimg_firstboot::remote::{self, Client, Peer, Request};
-use kimg_firstboot::standing::{Candidate, Nonce, Roll, Stage, Standing};
-use time::OffsetDateTime;
+use kimg_firstboot::remote::Peer;
+use kimg_firstboot::standing::{Candidate, Nonce, Roll, Stage, Standing, Store};
 
 use super::awaited::Awaited;
-use super::founding::{self, Permit};
+use super::data::Data;
 use super::gateway::Gateway;
 use super::joining::{self, View};
-use super::{data, is_healthy};
-use crate::plan::Node;
+use super::seat::Seat;
+use super::{founding, is_healthy, witness};
 use crate::record::Record;
+use crate::services;
 use crate::step::{Poll, Step};
-use crate::{host, services};
 
 /// How long another node's learner may be silent before it is taken for dead.
 const LEARNER_PATIENCE: Duration = Duration::from_secs(20);
 
+/// This node's part in one etcd cluster.
 pub struct Membership<'a> {
-    node: &'a Node<'a>,
-    pub seat: Host,
-    pub secrets: &'a Secrets,
-    found_until: OffsetDateTime,
-    permitted_by_operator: AtomicBool,
-    peers: Client,
-    /// What is on disk. Until that is known to be sound, peers get no answer.
-    standing: Mutex<Option<Standing>>,
+    pub seat: &'a Seat<'a>,
+    pub store: Store,
 }
 
-impl<'a> Membership<'a> {
-    pub fn new(
-        node: &'a Node,
-        seat: Host,
-        secrets: &'a Secrets,
-        found_until: OffsetDateTime,
-    ) -> Result<Self> {
-        let peers = Client::of_control_planes(secrets)?;
-        let (permitted_by_operator, standing) = Default::default();
-        Ok(Self { node, seat, secrets, found_until, permitted_by_operator, peers, standing })
-    }
-
-    pub fn as_peer(&self) -> Option<Peer> {
-        let standing = self.standing.lock().unwrap().clone()?;
-        Some(Peer { seat: self.seat.clone(), name: self.node.name.clone(), standing })
-    }
-
+impl Membership<'_> {
     fn standing(&self) -> Standing {
-        self.as_peer().expect("`settle` comes first").standing
-    }
-
-    pub fn permit(&self, nonce: Nonce) -> Result<()> {
-        let standing = self.as_peer().map(|peer| peer.standing);
-        let is_meant = matches!(standing, Some(Standing::Blank(own)) if own.nonce == nonce);
-        ensure!(is_meant, "this is no longer the blank node that was asked");
-        self.permitted_by_operator.store(true, Ordering::Relaxed);
-        Ok(())
+        self.seat.standing(self.store).expect("`settle` comes first")
     }
 
     fn record(&self, standing: Standing) -> Result<()> {
-        Record::of(self.node, Some(standing.clone())).save()?;
-        *self.standing.lock().unwrap() = Some(standing);
-        Ok(())
+        self.seat.record(self.store, standing)
+    }
+
+    fn ask_seats(&self) -> Vec<(Host, Option<Peer>)> {
+        self.seat.ask_each(self.seat.node.config.cluster.etcd_seats(), self.store)
     }
 
     /// Waits until this node has a member, which etcd may then be started as.
@@ -96,7 +64,7 @@ impl<'a> Membership<'a> {
     pub fn tend(&self, step: &Step) -> Result<Poll<()>> {
         let Standing::Pinned(roll, stage) = self.standing() else { bail!("this node is blank") };
         ensure!(stage != Stage::Outside, "this node's member was removed, so it joins again");
-        if matches!(stage, Stage::Founder | Stage::Voter) && is_healthy() {
+        if matches!(stage, Stage::Founder | Stage::Voter) && is_healthy(self.store) {
             if stage == Stage::Founder {
                 self.record(Standing::Pinned(roll, Stage::Voter))?;
             }
@@ -108,53 +76,59 @@ impl<'a> Membership<'a> {
 
     /// Squares the record with etcd's data.
     fn recall(&self) -> Result<()> {
-        let recorded = Record::load()?.and_then(|record| record.standing);
+        let data = Data(self.store);
+        let (folder, has_log) = (data.folder(), data.has_log()?);
+        let is_alone = self.seat.node.config.cluster.etcd_seats().len() == 1;
         let blank = || Standing::blank(Nonce(random()));
-        let standing = match recorded.clone() {
-            None | Some(Standing::Blank(_)) if data::is_present()? => bail!(
-                "/var/lib/etcd holds data, but /var/lib/kimg/node.json does not account for it. The \
+        let standing = match Record::standing(self.store)? {
+            None | Some(Standing::Blank(_)) if data.is_present()? => bail!(
+                "{folder} holds data, but /var/lib/kimg/node.json does not account for it. The \
                  data is untouched: put that file back, or write the image to the disk again"
             ),
             None => blank(),
             // No client has written to it, and etcd may be unable to start from it.
-            Some(Standing::Pinned(_, Stage::Founder)) if self.node.is_alone() => {
-                data::set_aside()?;
+            Some(Standing::Pinned(_, Stage::Founder)) if is_alone => {
+                data.set_aside()?;
                 blank()
             }
-            Some(Standing::Pinned(..)) if self.node.is_alone() && !data::has_log()? => bail!(
-                "this node has held a cluster, but /var/lib/etcd is empty. Put etcd's data back, or \
-                 write the image to the disk again to start afresh"
-            ),
+            Some(Standing::Pinned(..)) if is_alone && !has_log => {
+                ensure!(
+                    self.store == Store::Events,
+                    "this node has held a cluster, but {folder} is empty. Put etcd's data back, or \
+                     write the image to the disk again to start afresh"
+                );
+                data.set_aside()?;
+                blank()
+            }
             Some(Standing::Pinned(roll, stage)) => {
-                Standing::Pinned(roll, joining::after_restart(stage, data::has_log()?))
+                Standing::Pinned(roll, joining::after_restart(stage, has_log))
             }
             Some(candidate) => candidate,
         };
         if !standing.is_member() && standing.roll().is_some() {
-            services::stop(Component::Etcd)?;
+            services::stop(self.store.component())?;
         }
-        if recorded.as_ref() != Some(&standing) {
-            return self.record(standing);
-        }
-        *self.standing.lock().unwrap() = recorded;
-        Ok(())
+        self.record(standing)
     }
 
     /// Takes one step, or says what is awaited.
     fn found(&self, own: &Candidate) -> Result<Option<String>> {
-        let permit = match OffsetDateTime::now_utc() {
-            now if now < self.secrets.earliest() => Permit::Unknown,
-            now if now < self.found_until => Permit::Holds,
-            _ if self.permitted_by_operator.load(Ordering::Relaxed) => Permit::Holds,
-            _ => Permit::Ended,
-        };
-        match founding::decide(own, &self.ask_seats(), permit) {
-            founding::Decision::Record(standing) => self.record(standing)?,
-            founding::Decision::Redraw => {
+        use founding::Decision::{Record, Redraw, Wait};
+        let mut decision = founding::decide(own, &self.ask_seats(), self.seat.permit(self.store));
+        // A silent control plane costs a second, so they are asked only when it comes to founding.
+        if matches!(decision, Record(Standing::Blank(_)) | Wait(Awaited::Permit))
+            && self.store == Store::Main
+            && let Some(roll) = witness::testimony(self.seat)
+        {
+            decision = founding::adopt(own, &roll);
+        }
+        match decision {
+            Record(standing) => self.record(standing)?,
+            Redraw => {
                 self.record(Standing::Blank(Candidate { nonce: Nonce(random()), ..own.clone() }))?;
             }
-            founding::Decision::Wait(Awaited::Permit) => bail!(Awaited::Permit),
-            founding::Decision::Wait(awaited) => return Ok(Some(awaited.to_string())),
+            Wait(Awaited::Permit) => bail!(Awaited::Permit),
+            Wait(awaited) => return Ok(Some(awaited.to_string())),
         }
         Ok(None)
     }
@@ -167,19 +141,19 @@ impl<'a> Membership<'a> {
         stage: &Stage,
         silent_learner: &mut Option<(joining::MemberId, Instant)>,
     ) -> Result<Option<String>> {
-        let seats = self.ask_seats();
+        let (seats, own) = (self.ask_seats(), &self.seat.host);
         let voters = founding::seats_where(&seats, |peer| {
             let voter = Standing::Pinned(roll.clone(), Stage::Voter);
-            peer.is_some_and(|peer| peer.seat != self.seat && peer.standing == voter)
+            peer.is_some_and(|peer| peer.seat != *own && peer.standing == voter)
         });
-        let quorum = voters.iter().find_map(|seat| Gateway::open(seat, self.secrets).ok());
-        let (gateway, members) = quorum.unzip();
+        let open = |voter| Gateway::open(self.seat, voter, self.store).ok();
+        let (gateway, members) = voters.iter().find_map(open).unzip();
 
         let silent = members.iter().flatten().find(|member| member.is_learner && !member.answers);
         let same = silent_learner.filter(|(id, _)| silent.is_some_and(|member| member.id == *id));
         *silent_learner = same.or(silent.map(|member| (member.id, Instant::now())));
         let view = View {
-            seat: &self.seat,
+            seat: own,
             seats: &seats,
             members: members.as_deref(),
             learner_is_overdue: same.is_some_and(|(_, since)| since.elapsed() > LEARNER_PATIENCE),
@@ -195,8 +169,8 @@ impl<'a> Membership<'a> {
                 None
             }),
             joining::Decision::Enrol => {
-                data::set_aside()?;
-                gateway()?.add_learner(&self.seat).map(|seats| Some(Stage::Learner(seats)))
+                Data(self.store).set_aside()?;
+                gateway()?.add_learner(own).map(|seats| Some(Stage::Learner(seats)))
             }
         };
         match next {
@@ -205,25 +179,5 @@ impl<'a> Membership<'a> {
             // etcd refuses every change that is early or unsafe.
             Err(refusal) => Ok(Some(format!("etcd to change its members ({refusal:#})"))),
         }
-    }
-
-    fn ask_seats(&self) -> Vec<(Host, Option<Peer>)> {
-        let seats = &self.node.config.cluster.control_plane;
-        thread::scope(|scope| {
-            let asking: Vec<_> = seats.iter().map(|seat| scope.spawn(|| self.ask(seat))).collect();
-            let answers = asking.into_iter().map(|thread| thread.join().ok().flatten());
-            seats.iter().cloned().zip(answers).collect()
-        })
-    }
-
-    fn ask(&self, seat: &Host) -> Option<Peer> {
-        if *seat == self.seat {
-            return self.as_peer();
-        }
-        let address = (*host::resolve(seat).first()?, remote::PORT).into();
-        let stream = TcpStream::connect_timeout(&address, Duration::from_secs(1)).ok()?;
-        // Two names may lead to one machine, which must not count twice.
-        let peer: Option<Peer> = self.peers.ask(stream, &Request::Peer).ok()?;
-        peer.filter(|peer| peer.seat == *seat)
     }
 }

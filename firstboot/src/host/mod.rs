@@ -1,20 +1,23 @@
 //! The machine: its name and address here, and in the modules all else that metadata sets.
 
 mod accounts;
+pub mod address;
+pub mod clock;
 mod files;
 mod firewall;
 mod identity;
 mod mounts;
 pub mod network;
 mod once;
+pub mod resolver;
 mod scripts;
 mod set_up;
 mod volumes;
 
-use std::net::{IpAddr, Ipv4Addr, UdpSocket};
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, UdpSocket};
 
 use anyhow::{Context, Result};
-use ipnet::Ipv4Net;
+use ipnet::Ipv6Net;
 use kimg_firstboot::config::{API_PORT, DnsName, Host};
 
 use crate::step::Poll;
@@ -26,6 +29,28 @@ pub use set_up::set_up;
 pub struct Link {
     pub interface: String,
     pub address: Ipv4Addr,
+    /// In a dual-stack cluster, the same interface's other address.
+    pub address6: Option<Ipv6Addr>,
+}
+
+impl Link {
+    pub fn addresses(&self) -> impl Iterator<Item = IpAddr> + use<> {
+        [self.address.into()].into_iter().chain(self.address6.map(IpAddr::V6))
+    }
+
+    /// Adds an IPv6 address that is ready for use: a fixed one if there is any, never a temporary.
+    pub fn with_ipv6(&self) -> Result<Poll<Self>> {
+        let query = "-6 -oneline address show scope global -tentative -deprecated -temporary dev";
+        let query: Vec<_> = query.split(' ').chain([self.interface.as_str()]).collect();
+        let ranked = |line: &str| {
+            let range = line.split_whitespace().nth(3)?.parse::<Ipv6Net>().ok()?;
+            Some((line.contains(" dynamic "), range.addr()))
+        };
+        Ok(match system::run("ip", &query)?.lines().filter_map(ranked).min() {
+            Some((_, address)) => Poll::Ready(Self { address6: Some(address), ..self.clone() }),
+            None => Poll::Pending(format!("an IPv6 address on {}", self.interface)),
+        })
+    }
 }
 
 /// A name for a machine that metadata gives none: unique, and the same at every boot.
@@ -43,7 +68,8 @@ fn set_name(name: &DnsName) -> Result<()> {
 fn links() -> Result<Vec<Link>> {
     let links = nix::ifaddrs::getifaddrs()?.filter_map(|entry| {
         let address = entry.address?.as_sockaddr_in()?.ip();
-        (!address.is_loopback()).then_some(Link { interface: entry.interface_name, address })
+        let link = Link { interface: entry.interface_name, address, address6: None };
+        (!address.is_loopback()).then_some(link)
     });
     Ok(links.collect())
 }
@@ -51,7 +77,7 @@ fn links() -> Result<Vec<Link>> {
 fn lacking<T>(what: &str, hosts: &[Host], links: &[Link]) -> Poll<T> {
     let hosts: Vec<_> = hosts.iter().map(Host::to_string).collect();
     let own: Vec<_> = links.iter().map(|link| link.address).collect();
-    Poll::Pending(format!("{what} control_plane ({}); this machine has {own:?}", hosts.join(", ")))
+    Poll::Pending(format!("{what} {}; this machine has {own:?}", hosts.join(", ")))
 }
 
 /// Finds which of `hosts` this machine is.
@@ -61,7 +87,7 @@ pub fn find_among(hosts: &[Host]) -> Result<Poll<(Link, Host)>> {
         let addresses = resolve(host);
         Some((links.iter().find(|link| addresses.contains(&link.address))?.clone(), host.clone()))
     });
-    Ok(found.map_or_else(|| lacking("an address in", hosts, &links), Poll::Ready))
+    Ok(found.map_or_else(|| lacking("an address among", hosts, &links), Poll::Ready))
 }
 
 /// Finds the address from which this machine reaches `hosts`.
@@ -89,21 +115,6 @@ pub fn look_up(host: &str) -> Vec<IpAddr> {
     let answer = system::run("getent", &["ahosts", "--", host]).unwrap_or_default();
     let lines = answer.lines().filter(|line| line.contains("STREAM"));
     lines.filter_map(|line| line.split(' ').next()?.parse().ok()).collect()
-}
-
-/// Without a default route, the kernel would refuse the node's own connections to Services before
-/// kube-proxy's rules could redirect them.
-pub fn route_services(range: Ipv4Net, link: &Link) -> Result<()> {
-    if system::run("ip", &["-4", "route", "show", "default"])?.is_empty() {
-        system::run("ip", &["route", "replace", &range.to_string(), "dev", &link.interface])?;
-    }
-    Ok(())
-}
-
-/// Whether the network gave this machine a DNS server.
-pub fn has_resolver() -> Result<bool> {
-    let file = system::read_if_present("/run/systemd/resolve/resolv.conf")?.unwrap_or_default();
-    Ok(file.split(|&byte| byte == b'\n').any(|line| line.starts_with(b"nameserver")))
 }
 
 fn digest(text: &str) -> Vec<u8> {

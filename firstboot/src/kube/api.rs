@@ -11,6 +11,8 @@ use kimg_firstboot::remote::crypto;
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use serde_json::Value;
+use time::OffsetDateTime;
+use time::format_description::well_known::Rfc2822;
 use ureq::Body;
 use ureq::config::ConfigBuilder;
 use ureq::http::{Request, Response, StatusCode};
@@ -89,6 +91,13 @@ impl Api {
             }
             Err(error) => Some(error.root_cause().to_string()),
         }
+    }
+
+    /// What the server's clock shows.
+    pub fn time(&self) -> Result<OffsetDateTime> {
+        let response = self.call("GET", "/livez", "", self.timeout)?;
+        let date = response.headers().get("date").context("the server tells no time")?;
+        Ok(OffsetDateTime::parse(date.to_str()?, &Rfc2822)?)
     }
 
     pub fn get(&self, path: &str) -> Result<Option<Value>> {

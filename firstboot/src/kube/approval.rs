@@ -1,7 +1,7 @@
 //! Approves kubelets' certificates. Blanket approval would let any holder of the join token take
 //! any node's name, and any node pass for the API server.
 
-use std::net::{IpAddr, Ipv4Addr};
+use std::net::IpAddr;
 
 use anyhow::{Result, bail};
 use kimg_firstboot::config::Settings;
@@ -144,7 +144,7 @@ impl Approver<'_> {
 
     fn is_reserved(&self, host: &str, nodes: &Objects<NodeObject>) -> bool {
         let mut control_planes = nodes.iter().filter(|(_, node)| node.is_control_plane());
-        let is_inner = |it: Ipv4Addr| self.cluster.service_range.contains(&it) || it.is_loopback();
+        let is_inner = |it: IpAddr| self.cluster.is_service_address(it) || it.is_loopback();
         // A wildcard or capitals would match other names than the one that is checked here.
         host.contains(|c: char| c == '*' || c.is_uppercase())
             || host.ends_with('.')

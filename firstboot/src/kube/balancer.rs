@@ -45,6 +45,7 @@ pub struct Balancer<'a> {
     node: &'a Node<'a>,
     announced: Mutex<BTreeSet<Ipv4Addr>>,
     servers: Mutex<BTreeMap<Ipv4Addr, Server>>,
+    last_complaint: Mutex<String>,
 }
 
 impl<'a> Balancer<'a> {
@@ -52,7 +53,8 @@ impl<'a> Balancer<'a> {
         // It only adds to `control_plane`, so a file that cannot be read is no loss.
         let saved = fs_err::read(LAST_ANNOUNCED).unwrap_or_default();
         let announced = Mutex::new(serde_json::from_slice(&saved).unwrap_or_default());
-        Self { node, announced, servers: Mutex::default() }
+        let last_complaint = Mutex::new("no entry of control_plane has answered".into());
+        Self { node, announced, servers: Mutex::default(), last_complaint }
     }
 
     pub fn learn(&self, slices: &Objects<EndpointSlice>) -> Result<()> {
@@ -67,7 +69,12 @@ impl<'a> Balancer<'a> {
         Ok(())
     }
 
-    pub fn has_ready_server(&self) -> bool {
+    /// Why no server is ready, if none is.
+    pub fn complaint(&self) -> Option<String> {
+        (!self.has_ready_server()).then(|| self.last_complaint.lock().unwrap().clone())
+    }
+
+    fn has_ready_server(&self) -> bool {
         self.servers.lock().unwrap().values().any(|server| server.is_ready)
     }
 
@@ -85,8 +92,10 @@ impl<'a> Balancer<'a> {
             }
             thread::scope(|scope| {
                 for (address, client) in &clients {
-                    let is_ready = move || client.as_ref().is_ok_and(|api| api.unready().is_none());
-                    scope.spawn(move || self.note(*address, is_ready()));
+                    let check = move || {
+                        client.as_ref().map_or_else(|it| Some(it.to_string()), Api::unready)
+                    };
+                    scope.spawn(move || self.note(*address, check()));
                 }
             });
             thread::sleep(Duration::from_millis(if self.has_ready_server() { 2000 } else { 200 }));
@@ -98,7 +107,11 @@ impl<'a> Balancer<'a> {
         Ok(Api::new(server, ca, Credentials::None)?.within(Duration::from_secs(4)))
     }
 
-    fn note(&self, address: Ipv4Addr, is_ready: bool) {
+    fn note(&self, address: Ipv4Addr, complaint: Option<String>) {
+        let is_ready = complaint.is_none();
+        if let Some(complaint) = complaint {
+            *self.last_complaint.lock().unwrap() = format!("{address}: {complaint}");
+        }
         let mut servers = self.servers.lock().unwrap();
         servers.entry(address).or_default().is_ready = is_ready;
         // A dead machine closes nothing, and its clients would wait on it for most of a minute.
@@ -122,7 +135,7 @@ impl<'a> Balancer<'a> {
     fn carry(&self, client: &TcpStream) -> Result<()> {
         let servers = self.servers.lock().unwrap();
         let rank = |(address, server): (&Ipv4Addr, &Server)| {
-            (!server.is_ready, *address != self.node.address, random::<2>(), *address)
+            (!server.is_ready, *address != self.node.link.address, random::<2>(), *address)
         };
         let ranked: BTreeSet<_> = servers.iter().map(rank).collect();
         drop(servers);

@@ -5,6 +5,7 @@ use std::path::Path;
 use anyhow::Result;
 use kimg_firstboot::config::{Invitation, JoinToken};
 use serde_json::json;
+use time::{Duration, OffsetDateTime};
 
 use super::api::{Api, Credentials};
 use super::{approval, balancer};
@@ -14,6 +15,9 @@ use crate::system;
 /// The kubelet keeps and renews these. Each holds a certificate and its key.
 pub const CLIENT_CERTIFICATE: &str = "/var/lib/kubelet/pki/kubelet-client-current.pem";
 const SERVING_CERTIFICATE: &str = "/var/lib/kubelet/pki/kubelet-server-current.pem";
+
+/// Less than any error of a time zone, and more than an unsynchronised clock's drift.
+const MAX_CLOCK_DIFFERENCE: Duration = Duration::minutes(20);
 
 /// Makes the API accept the token.
 pub fn offer(api: &Api, token: &JoinToken) -> Result<()> {
@@ -29,13 +33,24 @@ pub fn offer(api: &Api, token: &JoinToken) -> Result<()> {
     api.apply(&object).map(drop)
 }
 
-pub fn is_accepted(invitation: &Invitation) -> Result<Poll<()>> {
+/// Whether to join now. A certificate or a heartbeat from a clock that is later set back would
+/// be of no use until the clock had caught up again.
+pub fn is_welcome(invitation: &Invitation) -> Result<Poll<()>> {
     let token = Credentials::Token(&invitation.join_token);
     let api = Api::new(format!("https://{}", balancer::ADDRESS), &invitation.ca, token)?;
-    Ok(match api.get(&format!("{}?limit=1", approval::PATH)) {
-        Ok(_) => Poll::Ready(()),
+    Ok(match api.get(&format!("{}?limit=1", approval::PATH)).and_then(|_| api.time()) {
+        Ok(theirs) => agreement(OffsetDateTime::now_utc() - theirs),
         Err(error) => Poll::Pending(format!("the API to accept the join token ({error:#})")),
     })
+}
+
+fn agreement(ahead: Duration) -> Poll<()> {
+    if ahead.abs() <= MAX_CLOCK_DIFFERENCE {
+        return Poll::Ready(());
+    }
+    let side = if ahead.is_positive() { "ahead of" } else { "behind" };
+    let minutes = ahead.whole_minutes().abs();
+    Poll::Pending(format!("a clock to be set: this one is {minutes} minutes {side} the API's"))
 }
 
 /// Also removes what a power cut left empty, which the kubelet would refuse to start with.
@@ -54,4 +69,21 @@ pub fn is_serving() -> Poll<()> {
         return Poll::Ready(());
     }
     Poll::Pending("the kubelet's serving certificate: see `kubectl get csr`".into())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_clock_in_another_time_zone_is_awaited() {
+        let awaited = |minutes| match agreement(Duration::minutes(minutes)) {
+            Poll::Ready(()) => String::new(),
+            Poll::Pending(awaited) => awaited,
+        };
+        assert_eq!([-5, 5].map(awaited), ["", ""]);
+        assert!(
+            awaited(600).contains("600 minutes ahead") && awaited(-30).contains("30 minutes be")
+        );
+    }
 }

@@ -2,15 +2,16 @@
 
 use anyhow::Result;
 use base64::prelude::{BASE64_STANDARD, Engine};
-use kimg_firstboot::config::{API_PORT, Component, NODE_PREFIX, Secrets, Settings};
+use kimg_firstboot::config::{API_PORT, Component, Secrets, Settings};
 use kimg_firstboot::kubeconfig::ADMINS;
 use kimg_firstboot::pki::{Key, Subject};
+use kimg_firstboot::standing::Store;
 use serde_json::json;
 
 use super::{Server, kubeconfig, plan_client};
 use crate::etcd;
 use crate::plan::Content::{Private, Public};
-use crate::plan::{Ca, CommandLine, Node, PKI, Plan, issue};
+use crate::plan::{Ca, CommandLine, Node, PKI, Plan};
 use crate::system::{self, PRIVATE};
 
 const FRONT_PROXY_CLIENT: &str = "front-proxy-client";
@@ -28,9 +29,9 @@ pub fn plan(plan: &mut Plan, node: &Node, secrets: &Secrets) {
     controller(plan, node, Component::KubeScheduler, "scheduler");
 }
 
-pub fn write_admin_kubeconfig(node: &Node, secrets: &Secrets) -> Result<()> {
+pub fn write_admin_kubeconfig(node: &Node) -> Result<()> {
     let admin = Subject::client("admin").in_group(ADMINS);
-    let admin = issue(secrets, Ca::Kubernetes, &admin, Key::generate()?)?;
+    let admin = node.issue(Ca::Kubernetes, &admin, Key::generate()?)?;
     let text = kubeconfig(node, Server::Any).embedding("admin", &admin);
     system::write("/etc/kubernetes/admin.conf", text, PRIVATE)
 }
@@ -51,8 +52,13 @@ fn api_server(plan: &mut Plan, node: &Node, secrets: &Secrets, signing_key: &str
     let authentication =
         plan.file("/etc/kubernetes/authentication.json", Public(authentication(cluster)));
 
-    plan.command(Component::KubeApiserver)
-        .flag("advertise-address", node.address)
+    let command = plan.command(Component::KubeApiserver);
+    if cluster.events_etcd {
+        let servers = etcd::servers(cluster, Store::Events).join(";");
+        command.flag("etcd-servers-overrides", format!("/events#{servers}"));
+    }
+    command
+        .flag("advertise-address", node.link.address)
         .flag("secure-port", API_PORT)
         .flag("tls-cert-file", serving.certificate)
         .flag("tls-private-key-file", serving.key)
@@ -63,9 +69,9 @@ fn api_server(plan: &mut Plan, node: &Node, secrets: &Secrets, signing_key: &str
         .flag("enable-admission-plugins", "NodeRestriction")
         .flag("allow-privileged", true)
         .flag("profiling", false)
-        .flag("service-cluster-ip-range", cluster.service_range)
+        .flag("service-cluster-ip-range", cluster.list_ranges(|it| it.services))
         .flag("encryption-provider-config", encryption)
-        .flag("etcd-servers", etcd::CLIENT_URL)
+        .flag("etcd-servers", etcd::servers(cluster, Store::Main).join(","))
         .flag("etcd-cafile", Ca::Etcd.files().certificate)
         .flag("etcd-certfile", to_etcd.certificate)
         .flag("etcd-keyfile", to_etcd.key)
@@ -94,6 +100,7 @@ pub fn shared_api_hosts(cluster: &Settings) -> Vec<String> {
     let listed = cluster.control_plane.iter().chain(&cluster.extra_names);
     let mut hosts: Vec<_> = listed.map(ToString::to_string).collect();
     hosts.extend([cluster.endpoint().host.to_string(), cluster.api_service().to_string()]);
+    hosts.extend(cluster.floating_address.map(|address| address.to_string()));
     hosts.extend(["kubernetes", "kubernetes.default", API_NAME].map(String::from));
     hosts.push(format!("{API_NAME}.{}", cluster.dns_domain));
     hosts.sort();
@@ -143,12 +150,15 @@ fn encryption(secrets: &Secrets) -> String {
 fn controller_manager(plan: &mut Plan, node: &Node, secrets: &Secrets, signing_key: &str) {
     let (cluster, ca) = (&node.config.cluster, Ca::Kubernetes.files());
     plan.file(&ca.key, Private(secrets.ca.key.pem().into()));
-    controller(plan, node, Component::KubeControllerManager, "controller-manager")
+    let command = controller(plan, node, Component::KubeControllerManager, "controller-manager");
+    for family in cluster.families() {
+        command.flag(&format!("node-cidr-mask-size-ipv{}", family.version()), family.node_prefix());
+    }
+    command
         .flag("cluster-name", &cluster.name)
         .flag("allocate-node-cidrs", true)
-        .flag("cluster-cidr", cluster.pod_range)
-        .flag("node-cidr-mask-size", NODE_PREFIX)
-        .flag("service-cluster-ip-range", cluster.service_range)
+        .flag("cluster-cidr", cluster.list_ranges(|it| it.pods))
+        .flag("service-cluster-ip-range", cluster.list_ranges(|it| it.services))
         .flag("root-ca-file", &ca.certificate)
         .flag("cluster-signing-cert-file", &ca.certificate)
         .flag("cluster-signing-key-file", &ca.key)

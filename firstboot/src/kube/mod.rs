@@ -4,8 +4,10 @@ pub mod api;
 pub mod approval;
 pub mod balancer;
 pub mod bootstrap;
+mod containerd;
 pub mod control_plane;
 mod csr;
+pub mod floating;
 pub mod nodes;
 pub mod objects;
 pub mod worker;
@@ -18,11 +20,11 @@ use kimg_firstboot::pki::{Key, Subject};
 use serde::de::DeserializeOwned;
 
 use self::api::{Api, Credentials, Objects};
-use crate::plan::{self, Ca, Content, Node, Plan};
+use crate::plan::{Ca, Content, Node, Plan};
 
 /// Which API server a client on this node talks to.
 #[derive(Clone, Copy)]
-enum Server {
+pub enum Server {
     /// The node's own, which is never older than its controllers.
     Own,
     Any,
@@ -40,9 +42,9 @@ impl Server {
 /// The agent's own client. On a worker it has the kubelet's rights, and fails until that has any.
 pub fn connect(node: &Node) -> Result<Api> {
     let (server, credentials) = match node.config.role.secrets() {
-        Some(secrets) => {
+        Some(_) => {
             let agent = Subject::client("kimg:agent").in_group("system:masters");
-            let agent = plan::issue(secrets, Ca::Kubernetes, &agent, Key::generate()?)?;
+            let agent = node.issue(Ca::Kubernetes, &agent, Key::generate()?)?;
             (Server::Own, Credentials::of(&agent))
         }
         None => {
@@ -70,7 +72,7 @@ pub fn follow<T: DeserializeOwned + PartialEq>(
     }
 }
 
-fn kubeconfig<'a>(node: &Node<'a>, server: Server) -> Kubeconfig<'a> {
+pub fn kubeconfig<'a>(node: &Node<'a>, server: Server) -> Kubeconfig<'a> {
     let (cluster, ca) = (node.config.cluster.name.as_str(), node.config.role.ca());
     Kubeconfig { cluster, server: server.url(node), ca }
 }

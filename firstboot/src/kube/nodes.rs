@@ -1,9 +1,9 @@
 //! Node objects, as far as the agent reads them. Heartbeats change nothing that is kept here.
 
 use std::collections::BTreeMap;
-use std::net::Ipv4Addr;
+use std::net::{IpAddr, Ipv4Addr};
 
-use ipnet::Ipv4Net;
+use ipnet::IpNet;
 use serde::Deserialize;
 
 pub const PATH: &str = "/api/v1/nodes";
@@ -26,8 +26,8 @@ struct Metadata {
 #[derive(Clone, Default, PartialEq, Deserialize)]
 #[serde(default)]
 struct Spec {
-    #[serde(rename = "podCIDR")]
-    pod_cidr: String,
+    #[serde(rename = "podCIDRs")]
+    pod_cidrs: Vec<String>,
     #[serde(rename = "providerID")]
     provider_id: Option<String>,
 }
@@ -68,17 +68,21 @@ impl NodeObject {
         self.metadata.labels.contains_key(CONTROL_PLANE_LABEL)
     }
 
-    pub fn subnet(&self) -> Option<Ipv4Net> {
-        self.spec.pod_cidr.parse().ok()
+    pub fn subnets(&self) -> impl Iterator<Item = IpNet> {
+        self.spec.pod_cidrs.iter().flat_map(|subnet| subnet.parse())
     }
 
     pub fn provider_id(&self) -> Option<&str> {
         self.spec.provider_id.as_deref()
     }
 
+    pub fn addresses(&self) -> impl Iterator<Item = IpAddr> {
+        let internal = self.status.addresses.iter().filter(|it| it.r#type == "InternalIP");
+        internal.flat_map(|it| it.address.parse())
+    }
+
     pub fn address(&self) -> Option<Ipv4Addr> {
-        let mut internal = self.status.addresses.iter().filter(|it| it.r#type == "InternalIP");
-        internal.find_map(|it| it.address.parse().ok())
+        self.addresses().find_map(|it| if let IpAddr::V4(it) = it { Some(it) } else { None })
     }
 
     pub fn has_address(&self, address: &str) -> bool {

@@ -1,8 +1,7 @@
 //! The objects that the agent keeps in the cluster, and those it waits for.
 
 use anyhow::{Context, Result};
-use ipnet::Ipv4Net;
-use kimg_firstboot::config::NODE_PREFIX;
+use kimg_firstboot::config::Family;
 use serde::Deserialize;
 use serde_json::{Value, json};
 
@@ -13,47 +12,63 @@ use crate::plan::Node;
 use crate::step::Poll;
 use crate::template::{self, Values};
 
+pub fn manifest(name: &str, values: &Values) -> Result<Vec<Value>> {
+    let text = template::render(&format!("manifests/{name}.yaml"), values)?;
+    let objects = yaml_serde::Deserializer::from_str(&text).map(Value::deserialize);
+    objects.collect::<Result<_, _>>().with_context(|| format!("{name}.yaml"))
+}
+
 pub fn apply_manifest(api: &Api, name: &str, values: &Values) -> Result<()> {
-    let manifest = template::render(&format!("manifests/{name}.yaml"), values)?;
-    for document in yaml_serde::Deserializer::from_str(&manifest) {
-        api.apply(&Value::deserialize(document).with_context(|| format!("{name}.yaml"))?)?;
-    }
-    Ok(())
+    manifest(name, values)?.iter().try_for_each(|object| api.apply(object).map(drop))
 }
 
 pub fn apply_dns(api: &Api, node: &Node, image: &str) -> Result<()> {
     // CoreDNS exits if it is told to forward and finds no server to forward to.
-    let forward = if host::has_resolver()? { "forward . /etc/resolv.conf" } else { "" };
+    let forward = if host::resolver::has_upstream()? { "forward . /etc/resolv.conf" } else { "" };
     let mut values = node.values();
     values.extend([("coredns_image", image.into()), ("forward", forward.into())]);
     apply_manifest(api, "coredns", &values)
 }
 
-/// Registers a control plane ahead of its kubelet, and returns its pods' subnet if it has one yet.
+/// Registers a control plane ahead of its kubelet, and returns its Node.
 ///
 /// A lone founder takes the first subnet rather than wait for the controller manager to hand one
 /// out, so the pod network is set up before the kubelet first looks at it.
-pub fn register(api: &Api, node: &Node) -> Result<Option<Ipv4Net>> {
+pub fn register(api: &Api, node: &Node) -> Result<NodeObject> {
     let (known, _) = api.list::<NodeObject>(nodes::PATH)?;
     let mut labels = node.labels();
     labels.insert(nodes::CONTROL_PLANE_LABEL.into(), String::new());
     let object = |spec| {
-        let metadata = json!({ "name": node.name, "labels": labels });
+        let metadata =
+            json!({ "name": node.name, "labels": labels, "annotations": node.annotations() });
         json!({ "apiVersion": "v1", "kind": "Node", "metadata": metadata, "spec": spec })
     };
     if !known.contains_key(node.name.as_str()) {
-        let first = Ipv4Net::new(node.config.cluster.pod_range.network(), NODE_PREFIX)?;
-        let subnet = (node.is_alone() && known.is_empty()).then_some(first);
+        let first = node.config.cluster.families().map(Family::first_node_subnet);
+        let subnets: Vec<_> = first.filter(|_| node.is_alone() && known.is_empty()).collect();
         // The kubelet sets taints only on a Node that it registers itself.
         let taints = node.config.pool().map(|pool| &pool.taints);
-        let spec = json!({ "podCIDR": subnet, "taints": taints });
+        let spec = json!({ "podCIDR": subnets.first(), "podCIDRs": subnets, "taints": taints });
         api.create(nodes::PATH, &object(spec))?;
     }
     // The same goes for this, which can never change once it is set.
     let provider_id = known.get(node.name.as_str()).and_then(NodeObject::provider_id);
     let provider_id = provider_id.or(node.metadata.instance.provider_id.as_deref());
     let registered = api.apply(&object(json!({ "providerID": provider_id })))?;
-    Ok(serde_json::from_value::<NodeObject>(registered)?.subnet())
+    Ok(serde_json::from_value(registered)?)
+}
+
+/// For a worker, whose kubelet registers it but cannot give it annotations.
+pub fn annotate(api: &Api, node: &Node) -> Result<Poll<()>> {
+    let annotations = node.annotations();
+    if !annotations.is_empty() {
+        if !matches!(api.get(&format!("{}/{}", nodes::PATH, node.name)), Ok(Some(_))) {
+            return Ok(Poll::Pending("the kubelet to register".into()));
+        }
+        let metadata = json!({ "name": node.name, "annotations": annotations });
+        api.apply(&json!({ "apiVersion": "v1", "kind": "Node", "metadata": metadata }))?;
+    }
+    Ok(Poll::Ready(()))
 }
 
 /// Whether the kubelet has reported in this boot, and if `must_be_ready`, reported Ready.

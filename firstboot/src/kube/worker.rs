@@ -5,19 +5,14 @@ use kimg_firstboot::pki::Subject;
 use serde_json::json;
 
 use super::bootstrap::CLIENT_CERTIFICATE;
-use super::{Server, kubeconfig, plan_client};
+use super::{Server, containerd, kubeconfig, plan_client};
 use crate::plan::Content::{Private, Public, Template};
 use crate::plan::{Ca, Node, Plan};
 
 const KUBELET_DROP_INS: &str = "/etc/kubernetes/kubelet.conf.d";
 
 pub fn plan(plan: &mut Plan, node: &Node) {
-    plan.file("/etc/containerd/certs.d/_default/hosts.toml", Template);
-    let config = plan.file("/etc/containerd/config.toml", Template);
-    let containerd = plan.command(Component::Containerd).flag("config", config);
-    if let Some(proxy) = &node.config.cluster.proxy {
-        containerd.environment = proxy.environment(&node.config.cluster);
-    }
+    containerd::plan(plan, node.config);
     kubelet(plan, node);
     kube_proxy(plan, node);
 }
@@ -28,7 +23,7 @@ pub fn plan_own_certificates(plan: &mut Plan, node: &Node) {
     let client = Subject::client(&user).in_group("system:nodes");
     plan_client(plan, node, Server::Any, "kubelet", client);
     plan_client(plan, node, Server::Any, "kube-proxy", Subject::client("system:kube-proxy"));
-    let serving = Subject::server(user, vec![node.name.to_string(), node.address.to_string()]);
+    let serving = Subject::server(user, node.outer_hosts());
     let serving = plan.certificate("kubelet", Ca::Kubernetes, serving);
     plan.command(Component::Kubelet)
         .flag("tls-cert-file", serving.certificate)
@@ -58,6 +53,7 @@ fn kubelet(plan: &mut Plan, node: &Node) {
     plan.file(format!("{KUBELET_DROP_INS}/20-pool.conf"), Public(settings.to_string()));
     let labels: Vec<_> =
         node.labels().iter().map(|(key, value)| format!("{key}={value}")).collect();
+    let addresses: Vec<_> = node.link.addresses().map(|address| address.to_string()).collect();
     let config = plan.file("/var/lib/kubelet/config.yaml", Template);
     if node.in_container {
         plan.file(format!("{KUBELET_DROP_INS}/10-container.conf"), Template);
@@ -67,7 +63,7 @@ fn kubelet(plan: &mut Plan, node: &Node) {
         .flag("config-dir", KUBELET_DROP_INS)
         .flag("kubeconfig", "/etc/kubernetes/kubelet.conf")
         .flag("hostname-override", node.name)
-        .flag("node-ip", node.address)
+        .flag("node-ip", addresses.join(","))
         .flag("node-labels", labels.join(","))
         .flag("provider-id", node.metadata.instance.provider_id.as_deref().unwrap_or_default());
 }
@@ -77,7 +73,7 @@ fn kube_proxy(plan: &mut Plan, node: &Node) {
         .command(Component::KubeProxy)
         .flag("kubeconfig", "/etc/kubernetes/kube-proxy.conf")
         .flag("hostname-override", node.name)
-        .flag("cluster-cidr", node.config.cluster.pod_range)
+        .flag("cluster-cidr", node.config.cluster.list_ranges(|it| it.pods))
         .flag("proxy-mode", "iptables")
         // This would turn on route_localnet, and so let neighbours try the node's loopback.
         .flag("iptables-localhost-nodeports", false);

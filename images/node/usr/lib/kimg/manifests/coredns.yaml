@@ -52,6 +52,9 @@ spec:
   ports:
     - { name: dns, port: 53, protocol: UDP }
     - { name: dns-tcp, port: 53, protocol: TCP }
+    # For `dns_for_hosts`.
+    - { name: hosts, port: 1053, targetPort: 53, protocol: UDP }
+    - { name: hosts-tcp, port: 1053, targetPort: 53, protocol: TCP }
 ---
 # `replicas` is left out, so that the operator's scaling lasts.
 apiVersion: apps/v1

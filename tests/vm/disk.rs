@@ -1,22 +1,19 @@
-//! Real disks under UEFI, in QEMU.
+//! How a machine treats its disks.
 
-use std::fs::{self, File};
+use std::fs::File;
 use std::ops::Range;
 use std::os::unix::fs::FileExt;
-use std::path::PathBuf;
-use std::process::Stdio;
-use std::sync::mpsc;
-use std::time::{Duration, Instant};
 
-use kimg::run::console;
-use kimg::run::qemu::{self, Accelerator};
-use kimg_tests::node::{BUSYBOX, Node, turn};
-use kimg_tests::{assert_has, kimg, shell, succeed};
-use tempfile::TempDir;
+use kimg_tests::assert_has;
+
+use crate::Bench;
 
 const GIB: u64 = 1 << 30;
 const SLOT: u32 = 2;
 const STATE: u32 = 4;
+
+/// With two, QEMU before 8.1 now and then runs code that the kernel has since patched.
+const ONE_CPU: &str = "-smp 1";
 
 /// The base image, with a service that counts boots, reads the whole root and reports.
 const RECIPE: &str = r#"
@@ -45,37 +42,7 @@ echo "probe: boots $(wc -l </var/boots) $(wc -l </etc/boots), root $root, state 
 """
 "#;
 
-/// A machine's folder, with the image and a seed in it.
-struct Bench {
-    folder: TempDir,
-    _turn: File,
-}
-
 impl Bench {
-    fn new() -> Self {
-        let bench = Self { _turn: turn(), folder: tempfile::tempdir().unwrap() };
-        fs::write(bench.path("probe.toml"), RECIPE).unwrap();
-        succeed(kimg().current_dir(&bench.folder).args(["build", "probe.toml", "-o", "."]));
-        fs::create_dir(bench.path("seed")).unwrap();
-        fs::write(bench.path("seed/meta-data"), "local-hostname: probe\n").unwrap();
-        fs::write(bench.path("seed/user-data"), "").unwrap();
-        bench
-    }
-
-    fn path(&self, name: &str) -> PathBuf {
-        self.folder.path().join(name)
-    }
-
-    fn shell(&self, script: &str) -> String {
-        shell(self.folder.path(), script)
-    }
-
-    fn fresh(&self, disk: &str) {
-        self.shell(&format!(
-            "cp --sparse=always probe.raw {disk}; chmod u+w {disk}; truncate -s 6G {disk}"
-        ));
-    }
-
     fn used(&self, disk: &str) {
         self.fresh(disk);
         assert_has(&self.boot(&[disk]), "probe: boots 1 1, root whole, state 2G");
@@ -84,27 +51,6 @@ impl Bench {
     /// Boots from the first disk until the probe reports or a step fails, then cuts the power.
     fn boot(&self, disks: &[&str]) -> String {
         self.boot_until(disks, "probe: ")
-    }
-
-    fn boot_until(&self, disks: &[&str], last_line: &str) -> String {
-        let mut qemu = qemu::machine(self.folder.path(), disks, Accelerator::Tcg).unwrap();
-        // With two, QEMU before 8.1 now and then runs code that the kernel has since patched.
-        qemu.args(["-smp", "1"]);
-        let mut qemu = qemu.stdout(Stdio::piped()).spawn().unwrap();
-        let (sender, lines) = mpsc::channel();
-        let mut serial = console::lines(qemu.stdout.take().unwrap());
-        std::thread::spawn(move || serial.try_for_each(|line| sender.send(line)));
-
-        let (deadline, mut console) = (Instant::now() + Duration::from_secs(300), String::new());
-        while let Ok(line) = lines.recv_timeout(deadline.saturating_duration_since(Instant::now()))
-        {
-            console.extend([&line, "\n"]);
-            if line.contains(last_line) || line.contains("kimg: ") && line.contains(": failed") {
-                break;
-            }
-        }
-        qemu.kill().and_then(|()| qemu.wait()).unwrap();
-        console
     }
 
     /// Boots, and checks that not a byte of the disks in `spared` changed.
@@ -139,27 +85,8 @@ impl Bench {
 
 #[test]
 #[ignore = "boots a virtual machine"]
-fn the_lab_disk_boots_to_a_ready_node_and_keeps_its_cluster() {
-    let node = Node::machine("kimg:lab");
-    assert_has(&node.kubectl("get nodes --no-headers"), " Ready ");
-    node.start_web();
-    node.assert_web_reaches("web");
-    let objects = "get namespace/kube-system node/cp1 pod/web -o jsonpath={..metadata.uid}";
-    let before = node.kubectl(objects);
-
-    // To systemd, SIGINT is Ctrl-Alt-Del. The node has no default route, or it stays up.
-    let on_host = r#"--overrides={"spec":{"hostPID":true,"hostNetwork":true}}"#;
-    let run =
-        format!("run reboot --image={BUSYBOX} --restart=Never --privileged {on_host} -- sh -c");
-    succeed(node.kubectl_command(&run).arg("ip route | grep ^default || kill -INT 1"));
-    node.await_in_log("kimg: ready: done", 2);
-    assert_eq!(node.kubectl(objects), before);
-}
-
-#[test]
-#[ignore = "boots a virtual machine"]
 fn state_lasts_and_grows_with_the_disk() {
-    let bench = Bench::new();
+    let bench = Bench::new(RECIPE, ONE_CPU);
     bench.used("a");
     bench.assert_table_is_sound("a");
     let ids =
@@ -176,7 +103,7 @@ fn state_lasts_and_grows_with_the_disk() {
 #[test]
 #[ignore = "boots a virtual machine"]
 fn one_flipped_byte_in_the_root_is_detected() {
-    let bench = Bench::new();
+    let bench = Bench::new(RECIPE, ONE_CPU);
     let root = bench.partition("probe.raw", SLOT);
     for block in [0, (root.end - root.start) / 4096 / 2] {
         bench.fresh("a");
@@ -190,7 +117,7 @@ fn one_flipped_byte_in_the_root_is_detected() {
 #[test]
 #[ignore = "boots a virtual machine"]
 fn damaged_state_is_never_formatted() {
-    let bench = Bench::new();
+    let bench = Bench::new(RECIPE, ONE_CPU);
     bench.used("a");
     let state = bench.partition("a", STATE).start;
 
@@ -222,7 +149,7 @@ fn damaged_state_is_never_formatted() {
 #[test]
 #[ignore = "boots a virtual machine"]
 fn a_second_disk_from_the_same_image_is_never_mistaken_for_the_first() {
-    let bench = Bench::new();
+    let bench = Bench::new(RECIPE, ONE_CPU);
     bench.fresh("fresh");
     bench.fresh("twin");
     let both = ["fresh", "twin"];
@@ -241,7 +168,7 @@ fn a_second_disk_from_the_same_image_is_never_mistaken_for_the_first() {
 #[test]
 #[ignore = "boots a virtual machine"]
 fn a_power_cut_before_formatting_is_harmless() {
-    let bench = Bench::new();
+    let bench = Bench::new(RECIPE, ONE_CPU);
     bench.fresh("a");
     bench.boot_until(&["a"], "kimg: disk: done");
     let attributes = || bench.shell(&format!("partx -go FLAGS --nr {STATE} a"));
@@ -253,7 +180,7 @@ fn a_power_cut_before_formatting_is_harmless() {
 #[test]
 #[ignore = "boots a virtual machine"]
 fn a_disk_that_is_too_small_is_left_as_it_is() {
-    let bench = Bench::new();
+    let bench = Bench::new(RECIPE, ONE_CPU);
     bench.fresh("a");
     bench.shell(&format!("truncate -s {GIB} a"));
     assert_has(&bench.boot_sparing(&["a"], &["a"]), "it has 1024 MiB, and two root slots");

@@ -1,0 +1,63 @@
+//! kube-router: routes by BGP, and NetworkPolicies.
+
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use kimg_firstboot::config::Component;
+use serde_json::json;
+
+use crate::kube::api::{self, Api};
+use crate::kube::{self, Server, objects};
+use crate::plan::{CommandLine, Node};
+use crate::step::Poll;
+use crate::system::{self, PUBLIC};
+
+pub const IMAGE: &str = "kube-router";
+const KUBECONFIG: &str = "/run/kimg/kube-router.conf";
+const HEALTH: &str = "http://127.0.0.1:20244/healthz";
+
+pub fn apply(api: &Api, node: &Node) -> Result<()> {
+    let mut values = node.values();
+    values.extend([("image", node.baked(IMAGE)?.into()), ("kubeconfig", KUBECONFIG.into())]);
+    for mut object in objects::manifest("kube-router", &values)? {
+        if object["kind"] == "DaemonSet" {
+            let arguments = object.pointer_mut("/spec/template/spec/containers/0/args");
+            *arguments.context("kube-router's container has no `args`")? = json!(flags(node));
+        }
+        api.apply(&object)?;
+    }
+    Ok(())
+}
+
+fn flags(node: &Node) -> Vec<String> {
+    let cluster = &node.config.cluster;
+    let mut command = CommandLine::default();
+    command
+        .flag("kubeconfig", "/var/lib/kube-router/kubeconfig")
+        .flag("run-router", true)
+        .flag("run-firewall", true)
+        .flag("run-service-proxy", false)
+        .flag("bgp-graceful-restart", true)
+        .flag("enable-ipv6", cluster.ipv6.is_some())
+        .flag("service-cluster-ip-range", cluster.list_ranges(|it| it.services))
+        // That port would let any user of the node announce routes.
+        .flag("gobgp-admin-port", 0);
+    command.arguments(cluster.flags.get(&Component::KubeRouter))
+}
+
+/// kube-router reads its Node and the conflist once, as it starts. The kubelet holds the pod back
+/// until this file exists, so it is written after those.
+pub fn release(node: &Node) -> Result<()> {
+    if system::read_if_present(KUBECONFIG)?.is_some() {
+        return Ok(());
+    }
+    system::write(KUBECONFIG, kube::kubeconfig(node, Server::Any).for_pod(IMAGE), PUBLIC)
+}
+
+pub fn is_healthy() -> Poll<()> {
+    let client = api::client().timeout_global(Some(Duration::from_secs(3)));
+    match client.build().new_agent().get(HEALTH).call() {
+        Ok(reply) if reply.status().is_success() => Poll::Ready(()),
+        _ => Poll::Pending("kube-router: see `kubectl -n kube-system logs ds/kube-router`".into()),
+    }
+}

@@ -1,0 +1,82 @@
+//! What a node is for, with as much of the secrets as that needs.
+
+use anyhow::Result;
+use serde::{Deserialize, Serialize};
+use time::OffsetDateTime;
+
+use super::{EtcdSecrets, Invitation, Secrets};
+use crate::pki::Certificate;
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case", deny_unknown_fields)]
+pub enum Role {
+    ControlPlane {
+        /// The permit: a blank node may found the cluster only before this time.
+        #[serde(with = "time::serde::rfc3339")]
+        found_until: OffsetDateTime,
+        secrets: Box<Secrets>,
+    },
+    Etcd {
+        #[serde(with = "time::serde::rfc3339")]
+        found_until: OffsetDateTime,
+        secrets: Box<EtcdSecrets>,
+    },
+    Worker(Invitation),
+}
+
+impl Role {
+    /// With the permit that came with the secrets.
+    pub fn control_plane(secrets: Secrets) -> Self {
+        Self::ControlPlane { found_until: secrets.created.permit_end(), secrets: secrets.into() }
+    }
+
+    pub fn worker(secrets: &Secrets) -> Self {
+        Self::Worker(Invitation {
+            ca: secrets.ca.certificate.clone(),
+            agent_ca: secrets.agent_ca.certificate.clone(),
+            join_token: secrets.join_token.clone(),
+        })
+    }
+
+    pub(super) fn check(&self) -> Result<()> {
+        match self {
+            Self::ControlPlane { secrets, .. } => secrets.check(),
+            Self::Etcd { secrets, .. } => secrets.etcd_ca.check().and(secrets.agent_ca.check()),
+            Self::Worker(invitation) => {
+                invitation.ca.der().and(invitation.agent_ca.der()).map(drop)
+            }
+        }
+    }
+
+    pub fn name(&self) -> &'static str {
+        match self {
+            Self::ControlPlane { .. } => "control-plane",
+            Self::Etcd { .. } => "etcd",
+            Self::Worker(_) => "worker",
+        }
+    }
+
+    pub fn ca(&self) -> &Certificate {
+        match self {
+            Self::ControlPlane { secrets, .. } => &secrets.ca.certificate,
+            Self::Etcd { secrets, .. } => &secrets.ca,
+            Self::Worker(invitation) => &invitation.ca,
+        }
+    }
+
+    pub fn secrets(&self) -> Option<&Secrets> {
+        match self {
+            Self::ControlPlane { secrets, .. } => Some(secrets),
+            _ => None,
+        }
+    }
+
+    /// The permit's end, and the keys that it takes to deal with etcd.
+    pub fn towards_etcd(&self) -> Option<(OffsetDateTime, EtcdSecrets)> {
+        match self {
+            Self::ControlPlane { found_until, secrets } => Some((*found_until, secrets.for_etcd())),
+            Self::Etcd { found_until, secrets } => Some((*found_until, (**secrets).clone())),
+            Self::Worker(_) => None,
+        }
+    }
+}

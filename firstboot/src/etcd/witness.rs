@@ -1,0 +1,48 @@
+//! A control plane whose etcd is on other machines still pins itself to that cluster. It refuses
+//! any other, and while it lives, wiped etcd nodes found none.
+
+use anyhow::{Result, bail};
+use kimg_firstboot::standing::{Roll, Stage, Standing, Store};
+
+use super::awaited::Awaited;
+use super::seat::Seat;
+use crate::record::Record;
+use crate::step::{Poll, Step};
+
+/// Waits for a voter in each of the cluster's stores.
+pub fn await_etcd(seat: &Seat, step: &Step) -> Result<Roll> {
+    let known = Record::standing(Store::Main)?;
+    if let Some(standing) = &known {
+        seat.record(Store::Main, standing.clone())?;
+    }
+    let roll = step.wait(|| Ok(find_voter(seat, Store::Main)))?;
+    if known.as_ref().and_then(Standing::roll).is_some_and(|known| *known != roll) {
+        bail!(
+            "the etcd nodes hold another cluster than the one that this node has served. Put their \
+             disks back, or write the image to this node's disk again to go with the new one"
+        );
+    }
+    seat.record(Store::Main, Standing::Pinned(roll.clone(), Stage::Outside))?;
+    if seat.node.config.cluster.events_etcd {
+        step.wait(|| Ok(find_voter(seat, Store::Events)))?;
+    }
+    Ok(roll)
+}
+
+fn find_voter(seat: &Seat, store: Store) -> Poll<Roll> {
+    let hosts = &seat.node.config.cluster.etcd;
+    let mut peers = seat.ask_each(hosts, store).into_iter().filter_map(|(_, peer)| peer);
+    let roll = peers.find_map(|peer| match peer.standing {
+        Standing::Pinned(roll, Stage::Voter) => Some(roll),
+        _ => None,
+    });
+    roll.map_or_else(|| Poll::Pending(Awaited::Voter(hosts.clone()).to_string()), Poll::Ready)
+}
+
+/// For a blank etcd node: the cluster that some control plane has served.
+pub fn testimony(seat: &Seat) -> Option<Roll> {
+    let cluster = &seat.node.config.cluster;
+    let witnesses = if cluster.etcd.is_empty() { &[][..] } else { &cluster.control_plane };
+    let mut answers = seat.ask_each(witnesses, Store::Main).into_iter();
+    answers.find_map(|(_, peer)| peer?.standing.roll().cloned())
+}

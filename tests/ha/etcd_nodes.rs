@@ -1,0 +1,50 @@
+//! etcd on machines of its own, known by name, with a second cluster for events.
+
+use kimg_tests::{assert_has, shell};
+
+use crate::{IDENTITY, ask, assert_three_voters, start_with};
+
+const ETCD_NODES: [&str; 3] = ["e1", "e2", "e3"];
+const LEARN_NAMES: &str = "for n in 1 2 3; do echo 10.0.2.1$((5 + n)) e$n.test; done >>/etc/hosts";
+
+#[test]
+fn etcd_nodes_found_by_names_that_resolve_late_and_heal() {
+    let options = "--etcd 3 --off cp1 --off e1 --off e2 --off e3";
+    let cluster = start_with("kimg:lab", "events_etcd = true", "", options);
+    let by_name = "for n in 1 2 3; do sed -i s/10.0.2.1$((5 + n))/e$n.test/ */seed/user-data; done";
+    shell(&cluster.folder_of(""), by_name);
+    let everyone = ["cp1", "e1", "e2", "e3"];
+    everyone.into_iter().for_each(|node| cluster.switch_on(node));
+    cluster.await_trouble("10.0.2.15", "etcd to be up on any of e1.test, e2.test, e3.test");
+    cluster.await_in_log("kimg: network: started", 4);
+    everyone.into_iter().for_each(|node| drop(cluster.shell_on(node, LEARN_NAMES)));
+    cluster.await_health(3, 0);
+    let identity = ask(&cluster, IDENTITY);
+
+    let holders =
+        "cd /var/lib; grep -al /registry/events/default/ etcd*/member/wal/*.wal | cut -d/ -f1";
+    ask(&cluster, "get events -o jsonpath={.items[0].reason}");
+    assert_eq!(cluster.shell_on("e1", holders), "etcd-events");
+    assert_eq!(cluster.shell_on("cp1", "find /var/lib/etcd* -type f"), "");
+    let user_data = cluster.operate("user-data --role etcd").unwrap();
+    assert!(user_data.matches("BEGIN PRIVATE").count() == 2 && !user_data.contains("encryption"));
+    assert_has(&cluster.operate("logs e1 etcd-events -n 10000").unwrap(), "ready to serve");
+
+    let bring_back = |node| {
+        cluster.switch_on(node);
+        cluster.shell_on(node, LEARN_NAMES);
+    };
+    cluster.wipe("e2");
+    assert_eq!(ask(&cluster, IDENTITY), identity);
+    bring_back("e2");
+    cluster.await_health(3, 0);
+    [2379, 2383].into_iter().for_each(|port| assert_three_voters(&cluster, "e2", port));
+
+    // They hold a permit, and only the control plane knows that there was a cluster.
+    ETCD_NODES.into_iter().for_each(|node| cluster.wipe(node));
+    ETCD_NODES.into_iter().for_each(bring_back);
+    cluster.await_trouble("10.0.2.16", "lost the cluster's data");
+    for node in ETCD_NODES {
+        assert_eq!(cluster.shell_on(node, "find /var/lib/etcd* -type f"), "");
+    }
+}
