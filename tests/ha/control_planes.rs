@@ -5,10 +5,10 @@ use std::sync::{Arc, Mutex, mpsc};
 
 use kimg_tests::node::Node;
 use kimg_tests::{assert_has, attempt, shell};
-use serde_json::Value;
+use serde_json::{Value, json};
 
 use crate::pods::{assert_reaches, assert_reaches_by_ipv6, serve_on};
-use crate::{IDENTITY, ask, assert_three_voters, start, start_with};
+use crate::{IDENTITY, ask, ask_etcd, assert_three_voters, start, start_with};
 
 const CONTROL_PLANES: [&str; 3] = ["cp1", "cp2", "cp3"];
 const ADDRESSES: [&str; 3] = ["10.0.2.15", "10.0.2.16", "10.0.2.17"];
@@ -209,4 +209,22 @@ fn agents_that_are_killed_at_every_step_still_form_the_cluster() {
     assert_three_voters(&cluster, "cp1", 2379);
     ["w1", "cp1"].into_iter().for_each(|node| serve_on(&cluster, node));
     assert_reaches(&cluster, "w1", "cp1");
+}
+
+#[test]
+#[ignore = "slow: a silent learner is given 20 s"]
+fn a_dead_learner_does_not_block_a_replacement() {
+    let cluster = start("--control-planes 3");
+    cluster.wipe("cp3");
+    let members = ask_etcd(&cluster, "cp1", 2379, "list", &json!({})).unwrap()["members"].take();
+    let mut members = members.as_array().unwrap().iter();
+    let wiped = members.find(|member| member["name"] == ADDRESSES[2]).unwrap();
+    let learner = json!({ "peerURLs": ["https://10.0.2.99:2380"], "isLearner": true });
+    for (verb, request) in [("remove", json!({ "ID": wiped["ID"] })), ("add", learner)] {
+        cluster.eventually(|| ask_etcd(&cluster, "cp1", 2379, verb, &request));
+    }
+    cluster.switch_on("cp3");
+    cluster.await_trouble(ADDRESSES[2], "10.0.2.99 to finish joining");
+    cluster.await_health(3, 0);
+    assert_three_voters(&cluster, "cp1", 2379);
 }

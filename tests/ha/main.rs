@@ -10,9 +10,9 @@ mod workers;
 use std::fs;
 use std::path::Path;
 
+use kimg_tests::attempt;
 use kimg_tests::node::Node;
-use kimg_tests::{attempt, succeed};
-use serde_json::Value;
+use serde_json::{Value, json};
 
 const IDENTITY: &str = "get namespace kube-system -o jsonpath={.metadata.uid}";
 
@@ -37,14 +37,24 @@ fn ask(cluster: &Node, words: &str) -> String {
     cluster.eventually(|| attempt(&mut cluster.kubectl_command(words)))
 }
 
-/// As the etcd at that node's `port` has them.
-fn assert_three_voters(cluster: &Node, node: &str, port: u16) {
+/// Calls the members' API of the etcd at that node's `port`.
+fn ask_etcd(
+    cluster: &Node,
+    node: &str,
+    port: u16,
+    verb: &str,
+    request: &Value,
+) -> Result<Value, String> {
     let pki = cluster.folder_of(node).join("state/changes/etc/kubernetes/pki/etcd");
     let mut curl = cluster.try_enter(node, "--net").unwrap();
-    curl.current_dir(pki).args("curl -s --noproxy * -d{} --cacert ca.crt".split(' '));
-    curl.args("--cert peer.crt --key peer.key".split(' '));
-    curl.arg(format!("https://127.0.0.1:{port}/v3/cluster/member/list"));
-    let list: Value = serde_json::from_str(&succeed(&mut curl)).unwrap();
+    curl.current_dir(pki).args("curl -s --fail-with-body --noproxy * --cacert ca.crt".split(' '));
+    curl.args(["--cert", "peer.crt", "--key", "peer.key", "--data", &request.to_string()]);
+    curl.arg(format!("https://127.0.0.1:{port}/v3/cluster/member/{verb}"));
+    Ok(serde_json::from_str(&attempt(&mut curl)?).unwrap())
+}
+
+fn assert_three_voters(cluster: &Node, node: &str, port: u16) {
+    let list = ask_etcd(cluster, node, port, "list", &json!({})).unwrap();
     let members = list["members"].as_array().unwrap();
     assert!(members.len() == 3 && members.iter().all(|it| it["isLearner"].is_null()), "{list}");
 }

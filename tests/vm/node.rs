@@ -33,7 +33,7 @@ fn the_lab_disk_boots_to_a_ready_node_and_keeps_its_cluster() {
 fn control_plane(script: &str, hardware: &'static str) -> Bench {
     let helpers = r#"
         export KUBECONFIG=/etc/kubernetes/admin.conf
-        await() { until journalctl -bqu kimg-firstboot | grep -q "$1"; do sleep 3; done; }
+        await() { grep -q "$1" <(journalctl --boot --follow --no-tail --unit kimg-firstboot); }
         trap 'echo "probe: $report" >/dev/console' EXIT
     "#;
     let bench = Bench::new(
@@ -49,7 +49,7 @@ fn control_plane(script: &str, hardware: &'static str) -> Bench {
         |words: &[&str]| succeed(kimg().current_dir(&bench.folder).arg("cluster").args(words));
     cluster(&["init", "c.toml"]);
     let user_data = cluster(&["user-data", "c.toml", "--role", "control-plane"]);
-    let start_probe = "\nbootcmd: [systemd-run sh -e /usr/lib/probe]\n";
+    let start_probe = "\nbootcmd: [systemd-run bash -e /usr/lib/probe]\n";
     fs::write(bench.path("seed/user-data"), user_data + start_probe).unwrap();
     bench.fresh("a");
     bench
