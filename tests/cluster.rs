@@ -115,6 +115,7 @@ fn openssl_accepts_an_administrators_certificate() {
         r#"sed -n 's/.*certificate-authority-data: //p' kubeconfig | base64 -d >ca
         sed -n 's/.*client-certificate-data: //p' kubeconfig | base64 -d >client
         openssl verify -x509_strict -purpose sslclient -CAfile ca client
+        openssl x509 -in client -noout -text | grep "CURVE: P-256"
         openssl x509 -in client -noout -subject -nameopt compat -checkend 86400
         if openssl x509 -in client -noout -checkend 180000; then false; fi
         openssl x509 -in ca -outform der | sha256sum"#,

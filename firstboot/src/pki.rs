@@ -33,7 +33,7 @@ pub struct Key(String);
 
 impl Key {
     pub fn generate() -> Result<Self> {
-        Ok(Self(KeyPair::generate()?.serialize_pem()))
+        Ok(Self(KeyPair::generate_for(&rcgen::PKCS_ECDSA_P256_SHA256)?.serialize_pem()))
     }
 
     /// The Ed25519 key that `seed` stands for.

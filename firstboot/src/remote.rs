@@ -17,9 +17,8 @@ use rustls::{
 };
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
-use time::OffsetDateTime;
 
-use crate::config::{Component, DnsName, Epoch, EtcdSecrets, Host, Role, Secrets, Version};
+use crate::config::{Component, DnsName, EtcdSecrets, Host, Role, Secrets, Version};
 use crate::pki::{ALWAYS, Authority, Certificate, Key, Subject};
 use crate::standing::{Nonce, Standing, Store};
 
@@ -88,16 +87,16 @@ pub struct Client(Arc<ClientConfig>);
 impl Client {
     /// For control planes and etcd nodes.
     pub fn of_peers(secrets: &EtcdSecrets) -> Result<Self> {
-        Self::new(secrets.created, &secrets.agent_ca, &secrets.agent_ca)
+        Self::new(&secrets.agent_ca, &secrets.agent_ca)
     }
 
     pub fn of_workers(secrets: &Secrets) -> Result<Self> {
-        Self::new(secrets.created, &secrets.agent_ca, &secrets.join_token.authority()?)
+        Self::new(&secrets.agent_ca, &secrets.join_token.authority()?)
     }
 
-    fn new(epoch: Epoch, issuer: &Authority, trusted: &Authority) -> Result<Self> {
-        let validity = epoch.validity(OffsetDateTime::now_utc(), time::Duration::days(365));
-        let own = issuer.issue(&Subject::client("kimg:operator"), Key::generate()?, validity)?;
+    fn new(issuer: &Authority, trusted: &Authority) -> Result<Self> {
+        // The key never leaves this process, so its certificate need not end.
+        let own = issuer.issue(&Subject::client("kimg:operator"), Key::generate()?, ALWAYS)?;
         let config = ClientConfig::builder_with_provider(crypto())
             .with_protocol_versions(&[&rustls::version::TLS13])?
             .with_root_certificates(trusting(&trusted.certificate)?)
@@ -124,7 +123,6 @@ impl Server {
             Role::Etcd { secrets, .. } => (secrets.agent_ca.clone(), &secrets.agent_ca.certificate),
             Role::Worker(invitation) => (invitation.join_token.authority()?, &invitation.agent_ca),
         };
-        // The key never leaves this process, so its certificate need not end.
         let subject = Subject::server("kimg:agent", vec![SERVER_NAME.into()]);
         let own = issuer.issue(&subject, Key::generate()?, ALWAYS)?;
         let callers =
@@ -173,6 +171,8 @@ fn receive<T: DeserializeOwned>(stream: &mut impl Read) -> Result<T> {
 mod tests {
     use std::net::TcpListener;
 
+    use time::OffsetDateTime;
+
     use super::*;
 
     fn is_answered(client: Result<Client>, role: &Role) -> bool {
@@ -203,8 +203,8 @@ mod tests {
 
         let by_token = own.join_token.authority().unwrap();
         for issuer in [&by_token, &own.ca, &own.etcd_ca, &other.agent_ca] {
-            assert!(!is_answered(Client::new(own.created, issuer, &own.agent_ca), &control_plane));
-            assert!(!is_answered(Client::new(own.created, issuer, &by_token), &worker));
+            assert!(!is_answered(Client::new(issuer, &own.agent_ca), &control_plane));
+            assert!(!is_answered(Client::new(issuer, &by_token), &worker));
         }
     }
 }

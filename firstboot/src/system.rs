@@ -26,6 +26,13 @@ pub fn read_if_present(path: impl AsRef<Path>) -> Result<Option<Vec<u8>>> {
     }
 }
 
+pub fn remove(path: impl AsRef<Path>) -> Result<()> {
+    match fs_err::remove_file(path) {
+        Err(error) if error.kind() == ErrorKind::NotFound => Ok(()),
+        result => Ok(result?),
+    }
+}
+
 /// Replaces a file in one step. It may not survive a power cut, so it suits what every boot derives.
 pub fn write(path: impl AsRef<Path>, content: impl AsRef<[u8]>, mode: u32) -> Result<()> {
     replace(path.as_ref(), content.as_ref(), mode, |_| Ok(()))

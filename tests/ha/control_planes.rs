@@ -2,12 +2,13 @@
 
 use std::fs;
 use std::sync::{Arc, Mutex, mpsc};
+use std::time::Duration;
 
-use kimg_tests::node::Node;
+use kimg_tests::node::{Node, within};
 use kimg_tests::{assert_has, attempt, shell};
 use serde_json::{Value, json};
 
-use crate::pods::{assert_reaches, assert_reaches_by_ipv6, serve_on};
+use crate::pods::{address, assert_reaches, assert_reaches_by_ipv6, call, serve_on};
 use crate::{IDENTITY, ask, ask_etcd, assert_three_voters, start, start_with};
 
 const CONTROL_PLANES: [&str; 3] = ["cp1", "cp2", "cp3"];
@@ -46,6 +47,7 @@ fn lose_and_replace(cluster: &Node, victim: usize) {
         cluster.eventually(|| is_renewed().then_some(()).ok_or(format!("{worker} is silent")));
     }
     cluster.await_trouble(ADDRESSES[victim], "absent");
+    assert_reaches(cluster, "w1", "w2");
 
     cluster.switch_on(CONTROL_PLANES[victim]);
     cluster.await_health(3, 2);
@@ -99,6 +101,10 @@ fn five_dual_stack_nodes_carry_pods_and_survive_the_loss_of_the_floating_address
             "getent hosts on-w2.default.svc.cluster.local; cat /run/systemd/resolve/resolv.conf";
         let answer = cluster.shell_on("w1", on_host);
         assert!(answer.starts_with(&service) && !answer.contains("10.96.0.10"), "{answer}");
+
+        let flap = "ip address delete 10.0.2.19/24 dev eth0; ip address add 10.0.2.19/24 dev eth0";
+        cluster.shell_on("w2", flap);
+        within(Duration::from_secs(30), || call(&cluster, "w1", &address(&cluster, "w2", 0)));
 
         // The kubeconfig leads to the floating address alone.
         let [holder] = holders()[..] else { panic!("held by {:?}", holders()) };

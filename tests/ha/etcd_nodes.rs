@@ -48,3 +48,24 @@ fn etcd_nodes_found_by_names_that_resolve_late_and_heal() {
         assert_eq!(cluster.shell_on(node, "find /var/lib/etcd* -type f"), "");
     }
 }
+
+#[test]
+#[ignore = "slow: founds three times"]
+fn lost_events_start_afresh_and_a_second_founding_is_not_served() {
+    let cluster = start_with("kimg:lab", "events_etcd = true", "", "--etcd 3");
+    let identity = ask(&cluster, IDENTITY);
+    ETCD_NODES.into_iter().for_each(|node| cluster.cut_power(node));
+    shell(&cluster.folder_of(""), "rm -r e?/state/var/lib/etcd-events/member");
+    ETCD_NODES.into_iter().for_each(|node| cluster.switch_on(node));
+    cluster.await_health(3, 0);
+    assert_three_voters(&cluster, "e1", 2383);
+    assert_eq!(ask(&cluster, IDENTITY), identity);
+
+    ETCD_NODES.into_iter().for_each(|node| cluster.wipe(node));
+    cluster.shell_on("cp1", "ip route add blackhole 10.0.2.16/30");
+    ETCD_NODES.into_iter().for_each(|node| cluster.switch_on(node));
+    cluster.await_in_log("e1   kimg: ready: done", 3);
+    cluster.shell_on("cp1", "ip route delete blackhole 10.0.2.16/30");
+    cluster.await_trouble("10.0.2.15", "the etcd nodes hold another cluster");
+    assert_eq!(cluster.shell_on("cp1", "systemctl show -P MainPID kube-apiserver"), "0");
+}

@@ -3,7 +3,7 @@
 use kimg_tests::shell;
 use serde_json::json;
 
-use crate::{ask, start_with};
+use crate::{ask, start, start_with};
 
 #[test]
 fn a_worker_has_its_pool_and_no_identity_but_its_own() {
@@ -59,4 +59,18 @@ fn a_worker_has_its_pool_and_no_identity_but_its_own() {
     cluster.await_health(1, 1);
     let status = cluster.eventually(|| cluster.operate("status"));
     assert!(status.lines().any(|it| it.starts_with("note: 10.0.2.16") && it.contains("packages")));
+}
+
+/// A container cannot set its clock, so the file is dated as a fast clock would have left it.
+#[test]
+#[ignore = "slow: the worker's name is free only once its Node is Unknown"]
+fn a_worker_replaces_certificates_from_the_future() {
+    let cluster = start("--workers 1");
+    let file = "/var/lib/kubelet/pki/kubelet-client-current.pem";
+    let read = || cluster.shell_on("w1", &format!("cat {file} || :"));
+    let before = read();
+    cluster.shell_on("w1", &format!("touch -d '10 hours' {file}"));
+    let is_new = |pem: String| !pem.is_empty() && pem != before;
+    cluster.eventually(|| is_new(read()).then_some(()).ok_or("it has no new one".into()));
+    cluster.await_health(1, 1);
 }

@@ -79,6 +79,11 @@ impl Agent<'_> {
                 step(LAST_STEP, |_| Ok(()))?;
             }
         }
+        if let Some(seat) = &self.seat {
+            witness::await_usurper(seat);
+            // That step fails, and says why.
+            return Err(self.bring_up_etcd().err().unwrap_or(Reported));
+        }
         loop {
             thread::park();
         }
@@ -141,6 +146,7 @@ impl Agent<'_> {
             services::start(&[Containerd])?;
             cni::prepare(node)
         })?;
+        self.take_up_workers_duties(scope);
         let api = step("joining", |step| {
             let is_known = bootstrap::has_certificate()?;
             step.wait(|| match self.balancer.complaint() {

@@ -1,23 +1,26 @@
 //! What the agent goes on doing for as long as it runs, each in a thread of its own.
 
-use std::thread::Scope;
+use std::convert::Infallible;
+use std::thread::{self, Scope};
+use std::time::Duration;
 
 use anyhow::Result;
 use kimg_firstboot::config::Component::{KubeControllerManager, Kubelet};
-use kimg_firstboot::remote::KnownNode;
 use kimg_firstboot::standing::Roll;
 
 use super::Agent;
+use crate::host::address::Changes;
+use crate::host::clock::{self, Correction};
 use crate::kube::api::{Api, Objects};
 use crate::kube::approval::{self, Approver};
 use crate::kube::nodes::{self, NodeObject};
-use crate::kube::{balancer, floating};
-use crate::{cni, host, kube, services};
+use crate::kube::{balancer, bootstrap, floating};
+use crate::{cni, kube, services};
 
 impl Agent<'_> {
     pub fn take_up_control_planes_duties<'s>(&'s self, scope: &'s Scope<'s, '_>, roll: Roll) {
         let node = self.node;
-        self.leading.call_once(|| {
+        self.in_role.call_once(|| {
             let approver = Approver { cluster: &node.config.cluster, roll };
             scope.spawn(move || {
                 kube::follow(node, approval::PATH, |api, csrs| approver.review(api, csrs))
@@ -25,6 +28,17 @@ impl Agent<'_> {
             if let Some(address) = node.config.cluster.floating_address {
                 scope.spawn(move || floating::contend(node, address));
             }
+        });
+    }
+
+    pub fn take_up_workers_duties<'s>(&'s self, scope: &'s Scope<'s, '_>) {
+        self.in_role.call_once(|| {
+            scope.spawn(|| {
+                repeat("checking certificates", || {
+                    thread::sleep(Duration::from_secs(10));
+                    bootstrap::replace_premature_certificates(self.node)
+                })
+            });
         });
     }
 
@@ -36,31 +50,50 @@ impl Agent<'_> {
                 let learn = |_: &Api, slices: &_| self.balancer.learn(slices);
                 scope.spawn(move || kube::follow(node, balancer::ANNOUNCEMENTS, learn));
             }
-            scope.spawn(|| {
-                let Err(error) = outlast_clock_corrections();
-                eprintln!("following the clock: {error:#}");
-            });
+            scope.spawn(|| repeat("restoring routes", || self.restore_routes().map(drop)));
         });
     }
 
     fn take_in(&self, nodes: &Objects<NodeObject>) -> Result<()> {
-        let known = |(name, node): (&String, &NodeObject)| KnownNode {
-            name: name.clone(),
-            address: node.address(),
-            is_control_plane: node.is_control_plane(),
-            is_ready: node.is_ready(),
-        };
-        *self.known_nodes.lock().unwrap() = nodes.iter().map(known).collect();
+        let mut known = self.known_nodes.lock().unwrap();
+        known.clone_from(nodes);
         cni::follow(self.node, nodes)
+    }
+
+    /// The kernel drops routes along with an address, as when a cable is out for a moment.
+    fn restore_routes(&self) -> Result<Infallible> {
+        let changes = Changes::follow()?;
+        loop {
+            changes.await_next()?;
+            let known = self.known_nodes.lock().unwrap();
+            // With no Nodes yet, this would take away the routes that an earlier agent made.
+            if !known.is_empty() {
+                cni::restore_routes(self.node, &known).unwrap_or_else(|it| eprintln!("{it:#}"));
+            }
+        }
     }
 }
 
-/// Both keep tokens that are not valid yet once the clock has gone back. The controller manager
-/// also takes each heartbeat for older than the last, and so every node for dead.
-fn outlast_clock_corrections() -> Result<std::convert::Infallible> {
+pub fn outlast_clock_corrections() -> ! {
+    repeat("following the clock", || match clock::await_correction()? {
+        // Both keep tokens that are not valid yet. The controller manager also takes each
+        // heartbeat for older than the last, and so every node for dead.
+        Correction::Back => {
+            eprintln!("the clock was set back, so what remembers the wrong time is restarted");
+            services::restart_if_running(&[KubeControllerManager, Kubelet])
+        }
+        Correction::FarForward => {
+            eprintln!("the clock was set forward, so the agent starts over with new certificates");
+            std::process::exit(0)
+        }
+    })
+}
+
+fn repeat(duty: &str, work: impl Fn() -> Result<()>) -> ! {
     loop {
-        host::clock::await_step_back()?;
-        eprintln!("the clock was set back, so what remembers the wrong time is restarted");
-        services::restart_if_running(&[KubeControllerManager, Kubelet])?;
+        if let Err(error) = work() {
+            eprintln!("{duty}: {error:#}");
+            thread::sleep(Duration::from_secs(10));
+        }
     }
 }

@@ -18,11 +18,13 @@ use anyhow::{Context, Result, ensure};
 use kimg_firstboot::config::{Cni, DnsName, Host, NodeConfig, Role};
 use kimg_firstboot::layout::{BAKED_IMAGES, KUBELET};
 use kimg_firstboot::progress::LAST_STEP;
-use kimg_firstboot::remote::{self, KnownNode};
+use kimg_firstboot::remote;
 
 use crate::etcd::seat::Seat;
 use crate::host::Link;
+use crate::kube::api::Objects;
 use crate::kube::balancer::{self, Balancer};
+use crate::kube::nodes::NodeObject;
 use crate::metadata::Metadata;
 use crate::plan::Node;
 use crate::record::Record;
@@ -45,8 +47,8 @@ struct Agent<'a> {
     /// A worker has none.
     seat: Option<Seat<'a>>,
     balancer: Balancer<'a>,
-    known_nodes: Mutex<Vec<KnownNode>>,
-    leading: Once,
+    known_nodes: Mutex<Objects<NodeObject>>,
+    in_role: Once,
     following: Once,
     /// Cuts short the pause after a failure.
     retry_now: Sender<()>,
@@ -100,6 +102,7 @@ fn become_node(images: &BakedImages) -> Result<Infallible, Reported> {
         Ok((Agent::new(&node, seat, retry_now)?, server, operators, clients))
     })?;
     thread::scope(|scope| {
+        scope.spawn(duties::outlast_clock_corrections);
         scope.spawn(|| agent.serve(&server, &operators));
         if !node.is_alone() && !matches!(config.role, Role::Etcd { .. }) {
             scope.spawn(|| agent.balancer.keep_checking());
@@ -149,7 +152,7 @@ impl<'a> Agent<'a> {
             seat: seat.map(|(host, means)| Seat::new(node, host, means)).transpose()?,
             balancer: Balancer::new(node),
             known_nodes: Mutex::default(),
-            leading: Once::new(),
+            in_role: Once::new(),
             following: Once::new(),
             retry_now,
         })

@@ -6,11 +6,12 @@ use std::thread;
 
 use anyhow::{Context, Result};
 use kimg_firstboot::config::Role;
-use kimg_firstboot::remote::{Request, Server, Status};
+use kimg_firstboot::remote::{KnownNode, Request, Server, Status};
 use kimg_firstboot::standing::Store;
 use serde_json::{Value, to_value};
 
 use super::Agent;
+use crate::kube::nodes::NodeObject;
 use crate::step::Poll;
 use crate::{cni, kube, services, step};
 
@@ -42,7 +43,7 @@ impl Agent<'_> {
                 standing: peer(Store::Main).map(|peer| peer.standing),
                 trouble: self.trouble()?,
                 refusals: self.node.metadata.refusals().map(|it| it.to_string()).collect(),
-                nodes: self.known_nodes.lock().unwrap().clone(),
+                nodes: self.known_nodes.lock().unwrap().iter().map(summary).collect(),
             })?,
             Request::Logs { component, lines } => services::journal(component, lines)?.into(),
             Request::Permit(nonce) => {
@@ -67,5 +68,14 @@ impl Agent<'_> {
             return Ok(Some(format!("waiting for {awaited}")));
         }
         Ok(kube::connect(self.node)?.unready().map(|why| format!("the API is not ready ({why})")))
+    }
+}
+
+fn summary((name, node): (&String, &NodeObject)) -> KnownNode {
+    KnownNode {
+        name: name.clone(),
+        address: node.address(),
+        is_control_plane: node.is_control_plane(),
+        is_ready: node.is_ready(),
     }
 }

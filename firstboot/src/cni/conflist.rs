@@ -1,7 +1,5 @@
 //! The file from which containerd learns how to attach a pod.
 
-use std::io::ErrorKind;
-
 use anyhow::{Context, Result};
 use ipnet::IpNet;
 use kimg_firstboot::config::Cni;
@@ -26,13 +24,8 @@ fn path_for(cni: Cni) -> Option<&'static str> {
 /// containerd takes the first file by name, whichever network is meant.
 pub fn remove_stale(cni: Cni) -> Result<()> {
     let Some(own) = path_for(cni) else { return Ok(()) };
-    for path in [BRIDGE, KUBE_ROUTER, FORMER_KUBE_ROUTER].into_iter().filter(|path| *path != own) {
-        match fs_err::remove_file(path) {
-            Err(error) if error.kind() != ErrorKind::NotFound => return Err(error.into()),
-            _ => {}
-        }
-    }
-    Ok(())
+    let all = [BRIDGE, KUBE_ROUTER, FORMER_KUBE_ROUTER];
+    all.into_iter().filter(|path| *path != own).try_for_each(system::remove)
 }
 
 pub fn write(node: &Node, subnets: &[IpNet]) -> Result<()> {

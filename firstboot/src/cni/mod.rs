@@ -75,6 +75,12 @@ pub fn follow(node: &Node, nodes: &Objects<NodeObject>) -> Result<()> {
     if node.cni() == Cni::Bridge { routes::follow(node, nodes) } else { Ok(()) }
 }
 
+pub fn restore_routes(node: &Node, nodes: &Objects<NodeObject>) -> Result<()> {
+    let mut families = node.config.cluster.families();
+    families.try_for_each(|family| route_services(family, &node.link.interface))?;
+    follow(node, nodes)
+}
+
 pub fn is_up(node: &Node) -> Poll<()> {
     if node.cni() == Cni::KubeRouter { kube_router::is_healthy() } else { Poll::Ready(()) }
 }

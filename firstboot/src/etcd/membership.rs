@@ -48,6 +48,10 @@ impl Membership<'_> {
             loop {
                 let awaited = match self.standing() {
                     Standing::Blank(own) => self.found(&own)?,
+                    Standing::Pinned(_, Stage::Outside) if self.are_events_lost() => {
+                        Data(self.store).set_aside()?;
+                        self.record(Standing::blank(Nonce(random()))).map(|()| None)?
+                    }
                     Standing::Pinned(roll, Stage::Outside) => {
                         self.join(step, roll, &Stage::Outside, &mut silent_learner)?
                     }
@@ -58,6 +62,13 @@ impl Membership<'_> {
                 }
             }
         })
+    }
+
+    /// Events are worth less than the API, which does not start without their store.
+    fn are_events_lost(&self) -> bool {
+        let is_empty = |peer: &Peer| !peer.standing.is_member();
+        self.store == Store::Events
+            && self.ask_seats().iter().all(|(_, peer)| peer.as_ref().is_some_and(is_empty))
     }
 
     /// Whether the running etcd is a healthy voter. A learner is promoted on the way.
@@ -91,14 +102,11 @@ impl Membership<'_> {
                 data.set_aside()?;
                 blank()
             }
-            Some(Standing::Pinned(..)) if is_alone && !has_log => {
-                ensure!(
-                    self.store == Store::Events,
+            Some(Standing::Pinned(..)) if is_alone && !has_log && self.store == Store::Main => {
+                bail!(
                     "this node has held a cluster, but {folder} is empty. Put etcd's data back, or \
-                     write the image to the disk again to start afresh"
-                );
-                data.set_aside()?;
-                blank()
+                 write the image to the disk again to start afresh"
+                )
             }
             Some(Standing::Pinned(roll, stage)) => {
                 Standing::Pinned(roll, joining::after_restart(stage, has_log))
@@ -114,7 +122,12 @@ impl Membership<'_> {
     /// Takes one step, or says what is awaited.
     fn found(&self, own: &Candidate) -> Result<Option<String>> {
         use founding::Decision::{Record, Redraw, Wait};
-        let mut decision = founding::decide(own, &self.ask_seats(), self.seat.permit(self.store));
+        let mut seats = self.ask_seats();
+        // A node that has lost its events is no sign that any are left. It is about to be blank too.
+        for (_, peer) in seats.iter_mut().filter(|_| self.store == Store::Events) {
+            peer.take_if(|it| matches!(it.standing, Standing::Pinned(_, Stage::Outside)));
+        }
+        let mut decision = founding::decide(own, &seats, self.seat.permit(self.store));
         // A silent control plane costs a second, so they are asked only when it comes to founding.
         if matches!(decision, Record(Standing::Blank(_)) | Wait(Awaited::Permit))
             && self.store == Store::Main

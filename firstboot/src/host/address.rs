@@ -1,14 +1,45 @@
-//! An address that moves between the machines on a link.
+//! Addresses that come and go.
 
 use std::net::Ipv4Addr;
-use std::os::fd::AsRawFd;
+use std::os::fd::{AsRawFd, OwnedFd};
 use std::time::Duration;
 
 use anyhow::{Context, Result};
-use nix::sys::socket::{AddressFamily, MsgFlags, SockFlag, SockType, sendto, socket};
+use nix::errno::Errno;
+use nix::libc::{RTMGRP_IPV4_IFADDR, RTMGRP_IPV6_IFADDR};
+use nix::sys::socket::{
+    AddressFamily, MsgFlags, NetlinkAddr, SockFlag, SockProtocol, SockType, bind, recv, sendto,
+    socket,
+};
 
 use super::Link;
 use crate::system;
+
+/// The kernel's news of this machine's addresses.
+pub struct Changes(OwnedFd);
+
+impl Changes {
+    pub fn follow() -> Result<Self> {
+        let (family, protocol) = (AddressFamily::Netlink, SockProtocol::NetlinkRoute);
+        let news = socket(family, SockType::Raw, SockFlag::SOCK_CLOEXEC, protocol)?;
+        let groups = (RTMGRP_IPV4_IFADDR | RTMGRP_IPV6_IFADDR) as u32;
+        bind(news.as_raw_fd(), &NetlinkAddr::new(0, groups))?;
+        Ok(Self(news))
+    }
+
+    /// A burst of changes counts as one.
+    pub fn await_next(&self) -> Result<()> {
+        let discard = |flags| match recv(self.0.as_raw_fd(), &mut [0], flags) {
+            // More came than the kernel would keep.
+            Err(Errno::ENOBUFS) => Ok(0),
+            outcome => outcome,
+        };
+        discard(MsgFlags::empty())?;
+        std::thread::sleep(Duration::from_secs(2));
+        while discard(MsgFlags::MSG_DONTWAIT).is_ok() {}
+        Ok(())
+    }
+}
 
 /// Takes the address until `lifetime` has passed, and tells the neighbours.
 pub fn hold(link: &Link, address: Ipv4Addr, lifetime: Duration) -> Result<()> {

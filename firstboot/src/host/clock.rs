@@ -8,9 +8,14 @@ use nix::sys::timerfd::{ClockId, Expiration, TimerFd, TimerFlags, TimerSetTimeFl
 
 /// Kubernetes's tokens allow for a minute.
 const NOTICEABLE: Duration = Duration::from_secs(30);
+const DAY: Duration = Duration::from_secs(24 * 60 * 60);
 
-/// Returns once the clock has been set back.
-pub fn await_step_back() -> Result<()> {
+pub enum Correction {
+    Back,
+    FarForward,
+}
+
+pub fn await_correction() -> Result<Correction> {
     let timer = TimerFd::new(ClockId::CLOCK_REALTIME, TimerFlags::TFD_CLOEXEC)?;
     let never = Expiration::OneShot(TimeSpec::new(1 << 33, 0));
     let until_set =
@@ -19,8 +24,12 @@ pub fn await_step_back() -> Result<()> {
         timer.set(never, until_set)?;
         let (shown, steady) = (SystemTime::now(), Instant::now());
         timer.wait()?;
-        if shown + steady.elapsed() > SystemTime::now() + NOTICEABLE {
-            return Ok(());
+        let (expected, now) = (shown + steady.elapsed(), SystemTime::now());
+        if expected > now + NOTICEABLE {
+            return Ok(Correction::Back);
+        }
+        if now > expected + DAY {
+            return Ok(Correction::FarForward);
         }
     }
 }

@@ -77,9 +77,11 @@ impl Csr {
             && (self.is_from_token() || self.spec.username.starts_with("system:node:"))
     }
 
-    fn claimed_name(&self, since: OffsetDateTime) -> Option<String> {
-        let is_fresh =
-            |it: &Condition| it.r#type == "Approved" && it.last_update_time > Some(since);
+    fn claimed_name(&self, now: OffsetDateTime) -> Option<String> {
+        let is_fresh = |it: &Condition| {
+            it.r#type == "Approved"
+                && it.last_update_time.is_some_and(|at| (now - at).abs() < CLAIM)
+        };
         let is_claim = self.is_from_token() && self.status.conditions.iter().any(is_fresh);
         Some(NodeRequest::parse(is_claim.then_some(&self.spec.request)?)?.node)
     }
@@ -93,8 +95,8 @@ impl Approver<'_> {
             return Ok(());
         }
         let (nodes, _) = api.list(nodes::PATH)?;
-        let since = OffsetDateTime::now_utc() - CLAIM;
-        let mut claimed: Vec<_> = requests.values().flat_map(|it| it.claimed_name(since)).collect();
+        let now = OffsetDateTime::now_utc();
+        let mut claimed: Vec<_> = requests.values().flat_map(|it| it.claimed_name(now)).collect();
         let mut postponed = None;
         for (name, csr) in open {
             match self.judge(csr, &nodes, &claimed) {

@@ -3,14 +3,15 @@
 use std::path::Path;
 
 use anyhow::Result;
-use kimg_firstboot::config::{Invitation, JoinToken};
+use kimg_firstboot::config::{Component, Invitation, JoinToken};
 use serde_json::json;
 use time::{Duration, OffsetDateTime};
 
 use super::api::{Api, Credentials};
-use super::{approval, balancer};
+use super::{Server, approval, balancer};
+use crate::plan::Node;
 use crate::step::Poll;
-use crate::system;
+use crate::{services, system};
 
 /// The kubelet keeps and renews these. Each holds a certificate and its key.
 pub const CLIENT_CERTIFICATE: &str = "/var/lib/kubelet/pki/kubelet-client-current.pem";
@@ -51,6 +52,23 @@ fn agreement(ahead: Duration) -> Poll<()> {
     let side = if ahead.is_positive() { "ahead of" } else { "behind" };
     let minutes = ahead.whole_minutes().abs();
     Poll::Pending(format!("a clock to be set: this one is {minutes} minutes {side} the API's"))
+}
+
+/// If the whole cluster's clocks were fast, what it signed then is not valid yet. The kubelet
+/// notices only a certificate that has expired, and so is made to ask again.
+pub fn replace_premature_certificates(node: &Node) -> Result<()> {
+    let Ok(file) = std::fs::metadata(CLIENT_CERTIFICATE) else { return Ok(()) };
+    let written = OffsetDateTime::from(file.modified()?);
+    let is_premature = |now| written > now + MAX_CLOCK_DIFFERENCE;
+    let api = || Api::new(Server::Any.url(node), node.config.role.ca(), Credentials::None);
+    if is_premature(OffsetDateTime::now_utc()) && is_premature(api()?.time()?) {
+        eprintln!("the kubelet's certificates are from the future, so it asks for new ones");
+        services::stop(Component::Kubelet)?;
+        [SERVING_CERTIFICATE, CLIENT_CERTIFICATE].into_iter().try_for_each(system::remove)?;
+        services::start(&[Component::Kubelet])?;
+        services::restart_if_running(&[Component::KubeProxy])?;
+    }
+    Ok(())
 }
 
 /// Also removes what a power cut left empty, which the kubelet would refuse to start with.

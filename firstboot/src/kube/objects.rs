@@ -23,11 +23,25 @@ pub fn apply_manifest(api: &Api, name: &str, values: &Values) -> Result<()> {
 }
 
 pub fn apply_dns(api: &Api, node: &Node, image: &str) -> Result<()> {
-    // CoreDNS exits if it is told to forward and finds no server to forward to.
-    let forward = if host::resolver::has_upstream()? { "forward . /etc/resolv.conf" } else { "" };
+    const FORWARD: &str = "forward . /etc/resolv.conf";
+    // CoreDNS exits if it is told to forward and finds no server to forward to. Yet one control
+    // plane that has lost its own must not take forwarding from the whole cluster.
+    let present = api.get("/api/v1/namespaces/kube-system/configmaps/coredns")?;
+    let forwards = host::resolver::has_upstream()?
+        || present.is_some_and(|it| it["data"].to_string().contains(FORWARD));
     let mut values = node.values();
+    let forward = if forwards { FORWARD } else { "" };
     values.extend([("coredns_image", image.into()), ("forward", forward.into())]);
-    apply_manifest(api, "coredns", &values)
+    for object in manifest("coredns", &values)? {
+        // Set only at its creation, so that the operator's scaling lasts.
+        if object["kind"] == "Deployment" && !node.is_alone() {
+            let mut first = object.clone();
+            first["spec"]["replicas"] = 2.into();
+            api.create("/apis/apps/v1/namespaces/kube-system/deployments", &first)?;
+        }
+        api.apply(&object)?;
+    }
+    Ok(())
 }
 
 /// Registers a control plane ahead of its kubelet, and returns its Node.

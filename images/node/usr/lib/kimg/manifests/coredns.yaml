@@ -56,7 +56,6 @@ spec:
     - { name: hosts, port: 1053, targetPort: 53, protocol: UDP }
     - { name: hosts-tcp, port: 1053, targetPort: 53, protocol: TCP }
 ---
-# `replicas` is left out, so that the operator's scaling lasts.
 apiVersion: apps/v1
 kind: Deployment
 metadata:
@@ -64,6 +63,9 @@ metadata:
   namespace: kube-system
   labels: { k8s-app: kube-dns }
 spec:
+  # A node takes one replica, so the old must make room for the new.
+  strategy:
+    rollingUpdate: { maxSurge: 0, maxUnavailable: 1 }
   selector:
     matchLabels: { k8s-app: kube-dns }
   template:
@@ -73,7 +75,15 @@ spec:
       serviceAccountName: coredns
       priorityClassName: system-cluster-critical
       dnsPolicy: Default
+      nodeSelector: { kubernetes.io/os: linux }
+      affinity:
+        podAntiAffinity:
+          requiredDuringSchedulingIgnoredDuringExecution:
+            - topologyKey: kubernetes.io/hostname
+              labelSelector:
+                matchLabels: { k8s-app: kube-dns }
       tolerations:
+        - { key: node.kubernetes.io/unreachable, operator: Exists, effect: NoExecute, tolerationSeconds: 20 }
         - { key: CriticalAddonsOnly, operator: Exists }
         - { key: node-role.kubernetes.io/control-plane, effect: NoSchedule }
       securityContext:
