@@ -10,6 +10,9 @@ use serde::{Deserialize, Deserializer, Serialize, Serializer, de};
 use sha2::{Digest as _, Sha256};
 use uuid::Uuid;
 
+/// Covers this kimg's code and the files that it carries.
+pub const FINGERPRINT: &str = env!("KIMG_FINGERPRINT");
+
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Digest(pub [u8; 32]);
 
@@ -36,7 +39,7 @@ impl Digest {
 
     /// A key for what this very build of kimg derives from `inputs`.
     pub fn cache_key(inputs: &impl Serialize) -> Self {
-        Self::of_value(&(env!("KIMG_FINGERPRINT"), inputs))
+        Self::of_value(&(FINGERPRINT, inputs))
     }
 
     /// An id that follows from this digest, different for each `purpose`.

@@ -61,6 +61,12 @@ impl Problem {
         self.hint = Some(hint.into());
         self
     }
+
+    /// Makes this the context of `error`, whose own hint is the more exact if it has one.
+    pub fn around(mut self, error: anyhow::Error) -> anyhow::Error {
+        self.hint = error.downcast_ref().and_then(|inner: &Self| inner.hint.clone()).or(self.hint);
+        error.context(self)
+    }
 }
 
 impl fmt::Display for Problem {

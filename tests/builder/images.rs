@@ -4,7 +4,7 @@ use kimg_tests::assert_has;
 use kimg_tests::project::Project;
 use serde_json::Value;
 
-fn inspect(project: &Project, options: &str, name: &str) -> Value {
+pub fn inspect(project: &Project, options: &str, name: &str) -> Value {
     let inspect = format!(
         "rm -rf root; mkdir root; tar -C root -xf out/t.rootfs.tar; cd root/usr/lib/kimg
         skopeo --insecure-policy copy --quiet oci:images:{name} dir:copy
@@ -43,7 +43,7 @@ fn images_are_assembled_or_taken_from_archives() {
     assert_eq!(inspect(&project, "", "a.test/oci:1")["Digest"], digest);
 
     project.set_recipe("arch = 'arm64'\n[[image]]\nname = 'app'\narchive = 'docker.tar.gz'");
-    project.refuse("build", &["the image is for \"amd64\", and the recipe for arm64"]);
+    project.refuse("build", &["the image is for linux/amd64, and the recipe for linux/arm64"]);
     project
         .shell("mkdir x; tar -C x -xf oci.tar; echo | tee -a x/blobs/*/*; tar -C x -cf oci.tar .");
     project.set_recipe("[[image]]\nname = 'app'\narchive = 'oci.tar'");

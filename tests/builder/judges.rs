@@ -9,7 +9,7 @@ use kimg_tests::project::Project;
 use kimg_tests::{assert_has, shell, succeed, target_folder};
 use serde_json::Value;
 
-use crate::{Mount, sha256};
+use crate::Mount;
 
 /// Cuts partition `number` out of the disk, where sgdisk says that it is.
 pub fn extract_partition(project: &Project, number: u32, name: &str) {
@@ -140,13 +140,17 @@ fn judge_indexes(project: &Project) {
     assert_same_lines(&ours, &project.shell(ask));
 }
 
+/// skopeo checks the digests, and umoci stacks the layers. This umoci reads no zstd.
 fn judge_oci(project: &Project) {
-    let layer = project.shell(
-        "skopeo --insecure-policy copy --quiet --dest-decompress oci-archive:out/t.oci.tar dir:copy
-        skopeo inspect --config --format '{{index .RootFS.DiffIDs 0}}' dir:copy | cut -d: -f2",
-    );
-    assert_eq!(layer, sha256(std::fs::read(project.path("out/t.rootfs.tar")).unwrap()));
-    project.shell(&format!("cmp copy/{layer} out/t.rootfs.tar"));
+    project.shell(&format!(
+        "copy() {{ skopeo --insecure-policy copy --quiet \"$@\"; }}
+        copy --dest-decompress oci-archive:out/t.oci.tar dir:copy
+        copy --dest-oci-accept-uncompressed-layers dir:copy oci:plain:t; rm -r copy
+        umoci unpack --image plain:t stacked
+        rm -r untarred plain; mkdir untarred; {UNTAR} -C untarred -f out/t.rootfs.tar"
+    ));
+    let [stacked, whole] = ["stacked/rootfs", "untarred"].map(|it| describe(&project.path(it)));
+    assert_same_lines(&stacked, &whole);
 }
 
 fn judge_sbom(project: &Project) {

@@ -1,6 +1,8 @@
 //! Tests of `kimg` as a builder of images.
 
 mod archives;
+mod base;
+mod bundles;
 mod cache;
 mod debian;
 mod downloads;
@@ -10,26 +12,18 @@ mod faults;
 mod images;
 mod judges;
 mod lints;
+mod push;
 mod recipes;
+mod registries;
+mod registry_faults;
 mod reproducible;
 mod steps;
+mod versions;
 
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-use kimg_tests::succeed;
-use sha2::{Digest, Sha256};
-
-fn sha256(bytes: impl AsRef<[u8]>) -> String {
-    hex::encode(Sha256::digest(bytes))
-}
-
-/// Bytes that do not compress, the same for the same seed.
-fn noise(seed: u64, len: usize) -> Vec<u8> {
-    let blocks =
-        (0u64..).flat_map(|index| Sha256::digest([seed, index].map(u64::to_le_bytes).concat()));
-    blocks.take(len).collect()
-}
+use kimg_tests::{noise, sha256, succeed};
 
 struct Mount(PathBuf);
 

@@ -1,25 +1,11 @@
 //! One lock gives one image, whoever builds it, wherever, and with whichever copy of kimg.
 
 use std::fs;
-use std::process::Command;
 
 use kimg_tests::project::Project;
-use kimg_tests::{kimg_path, shell, succeed, target_folder, workspace};
+use kimg_tests::{shell, succeed, target_folder, workspace};
 
 const BUILD: &str = "build --locked --format raw,oci,rootfs";
-
-/// kimg, run by `nobody` with no network and no PATH, and with every setting unusual.
-pub fn as_stranger(project: &Project, arguments: &str) -> Command {
-    fs::copy(kimg_path(), project.path("kimg")).unwrap();
-    let mut command = Command::new("unshare");
-    command
-        .args(["--net", "setpriv", "--reuid=65534", "--regid=65534", "--clear-groups", "env", "-i"])
-        .args(["PATH=", "KIMG_STORE=store", "TZ=Asia/Tokyo", "LC_ALL=tr_TR.UTF-8"])
-        .args(["/bin/sh", "-c", "umask 077; exec ./kimg \"$@\"", "-"])
-        .args(arguments.split(' '))
-        .current_dir(project.folder());
-    command
-}
 
 fn lab() -> Project {
     let project = Project::with_shared_store(
@@ -41,7 +27,7 @@ fn a_stranger_builds_the_same_bytes_offline() {
         grep ^sha256 recipe.lock | cut -d'\"' -f2 | xargs -I@ cp {store:?}/v1/downloads/@ store/v1/downloads
         chown -R nobody ."
     ));
-    succeed(&mut as_stranger(&second, &format!("{BUILD} --offline -j 1")));
+    succeed(&mut second.as_stranger(&format!("{BUILD} --offline -j 1")));
     assert_eq!(second.sums("out"), first.sums("out"));
     assert_eq!(second.sums("out").lines().count(), 5);
 }

@@ -3,8 +3,6 @@
 use kimg_tests::project::Project;
 use kimg_tests::{assert_has, succeed};
 
-use crate::reproducible::as_stranger;
-
 fn with_step(run: &str) -> String {
     format!(
         "debian.packages = ['busybox-static', 'libcap2-bin']
@@ -43,7 +41,7 @@ fn a_step_changes_the_tree_the_same_way_for_anyone() {
     assert!(!project.progress("build --locked -o again").contains("running step"));
     let layer = project.shell("tail -n1 recipe.lock | cut -d'\"' -f2");
     project.shell(&format!("rm -r store/v1/packs store/v1/downloads/{layer}; chown -R nobody ."));
-    succeed(&mut as_stranger(&project, "build --locked --offline -o other"));
+    succeed(&mut project.as_stranger("build --locked --offline -o other"));
     assert_eq!(project.sums("other"), project.sums("out"));
 }
 

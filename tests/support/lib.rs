@@ -2,14 +2,19 @@
 
 mod cluster;
 mod command;
+pub mod image;
 pub mod node;
 pub mod project;
+pub mod registry;
+pub mod relay;
 pub mod server;
+mod tokens;
 
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
 pub use command::{assert_has, attempt, shell, succeed};
+use sha2::{Digest, Sha256};
 
 /// For scripts: `mirror Debian` and `mirror Debian-Security` print the machine's own.
 pub const MIRROR_FUNCTION: &str = "mirror() {
@@ -22,6 +27,20 @@ pub fn kimg() -> Command {
     let mut kimg = Command::new(kimg_path());
     kimg.env("KIMG_STORE", target_folder().join("test-store")).env("KIMG_CONFIG", "/dev/null");
     kimg
+}
+
+pub fn sha256(bytes: impl AsRef<[u8]>) -> String {
+    hex::encode(Sha256::digest(bytes))
+}
+
+/// Bytes that do not compress, the same for the same seed.
+pub fn noise(seed: u64, len: usize) -> Vec<u8> {
+    let mut bytes = vec![0; len];
+    for (block, index) in bytes.chunks_mut(32).zip(0u64..) {
+        let hash = Sha256::new_with_prefix(seed.to_le_bytes()).chain_update(index.to_le_bytes());
+        block.copy_from_slice(&hash.finalize()[..block.len()]);
+    }
+    bytes
 }
 
 pub fn kimg_path() -> PathBuf {

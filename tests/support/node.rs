@@ -9,6 +9,7 @@ use std::time::{Duration, Instant};
 
 use tempfile::TempDir;
 
+use crate::project::Project;
 use crate::{attempt, kimg, succeed, target_folder};
 
 pub const BUSYBOX: &str = "kimg.local/busybox:1";
@@ -57,19 +58,27 @@ pub struct Node {
 
 impl Node {
     pub fn container(recipe: impl AsRef<Path>, options: &[&str]) -> Self {
-        let mut node = Self::start(recipe.as_ref(), &[&["--container"], options].concat());
+        Self::in_container(kimg_run(recipe), options)
+    }
+
+    /// With the project's store and settings.
+    pub fn of_project(project: &Project, options: &[&str]) -> Self {
+        Self::in_container(project.kimg("run recipe.toml"), options)
+    }
+
+    fn in_container(run: Command, options: &[&str]) -> Self {
+        let mut node = Self::start(run, &[&["--container"], options].concat());
         node.patience = Duration::from_secs(120);
         node
     }
 
     pub fn machine(recipe: impl AsRef<Path>) -> Self {
-        Self::start(recipe.as_ref(), &[])
+        Self::start(kimg_run(recipe), &[])
     }
 
-    fn start(recipe: &Path, options: &[&str]) -> Self {
+    fn start(mut command: Command, options: &[&str]) -> Self {
         let (turn, folder) = (turn(), tempfile::tempdir_in("/var/tmp").unwrap());
         let script = r#"printf '%s\n' "$KIMG_CLUSTER" "$KIMG_SOCKS" "$KUBECONFIG" "$(command -v kubectl)"; read _"#;
-        let mut command = kimg_run(recipe);
         command.arg("--console").args(options).args(["--", "sh", "-c", script]);
         command.env("TMPDIR", folder.path()).stdin(Stdio::piped()).stdout(Stdio::piped());
         let log = folder.path().join("log");

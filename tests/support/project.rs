@@ -9,11 +9,12 @@ use std::process::Command;
 use serde_json::Value;
 use tempfile::TempDir;
 
-use crate::{assert_has, attempt, shell, succeed};
+use crate::{assert_has, attempt, kimg_path, shell, succeed};
 
 pub struct Project {
     folder: TempDir,
     has_own_store: bool,
+    environment: Vec<(String, String)>,
 }
 
 impl Project {
@@ -21,7 +22,7 @@ impl Project {
     pub fn new(entries: &str) -> Self {
         let folder = tempfile::Builder::new().prefix("kimg test é").tempdir().unwrap();
         fs::set_permissions(folder.path(), PermissionsExt::from_mode(0o755)).unwrap();
-        let project = Self { folder, has_own_store: true };
+        let project = Self { folder, has_own_store: true, environment: Vec::new() };
         project.set_recipe(entries);
         project
     }
@@ -29,6 +30,18 @@ impl Project {
     /// The same, with the store that tests share, so that real packages are fetched once.
     pub fn with_shared_store(entries: &str) -> Self {
         Self { has_own_store: false, ..Self::new(entries) }
+    }
+
+    /// Sets a variable for each later command of kimg's.
+    pub fn set_variable(&mut self, name: &str, value: impl ToString) {
+        self.environment.push((name.to_owned(), value.to_string()));
+    }
+
+    /// Should a mirror be passed over, the real site is still out of kimg's reach. apt reads only
+    /// lower-case variables, so it keeps its way.
+    pub fn keep_to_loopback(&mut self) {
+        self.set_variable("HTTPS_PROXY", "http://127.0.0.1:1");
+        self.set_variable("NO_PROXY", "127.0.0.1");
     }
 
     pub fn set_recipe(&self, entries: &str) {
@@ -57,10 +70,13 @@ impl Project {
         shell(self.folder(), script)
     }
 
-    /// It reads the folder's `config.toml`, if there is one.
+    /// It reads the folder's `config.toml` if there is one, and none of the user's logins.
     pub fn kimg(&self, arguments: &str) -> Command {
         let mut kimg = crate::kimg();
         kimg.args(arguments.split_whitespace()).current_dir(self.folder());
+        kimg.env("DOCKER_CONFIG", self.path("docker")).env("XDG_CONFIG_HOME", self.path("config"));
+        kimg.env_remove("REGISTRY_AUTH_FILE").env_remove("XDG_RUNTIME_DIR");
+        kimg.envs(self.environment.iter().cloned());
         if self.has_own_store {
             kimg.env("KIMG_STORE", self.path("store"));
         }
@@ -68,6 +84,19 @@ impl Project {
             kimg.env("KIMG_CONFIG", self.path("config.toml"));
         }
         kimg
+    }
+
+    /// kimg, run by `nobody` with no network and no PATH, and with every setting unusual.
+    pub fn as_stranger(&self, arguments: &str) -> Command {
+        fs::copy(kimg_path(), self.path("kimg")).unwrap();
+        let mut command = Command::new("unshare");
+        command
+            .args(["--net", "setpriv", "--reuid=65534", "--regid=65534", "--clear-groups"])
+            .args(["env", "-i", "PATH=", "KIMG_STORE=store", "TZ=Asia/Tokyo", "LC_ALL=tr_TR.UTF-8"])
+            .args(["/bin/sh", "-c", "umask 077; exec ./kimg \"$@\"", "-"])
+            .args(arguments.split(' '))
+            .current_dir(self.folder());
+        command
     }
 
     #[track_caller]

@@ -2,19 +2,22 @@
 
 mod bootable;
 mod outputs;
+mod share;
 
 use std::path::{Path, PathBuf};
 
 use anyhow::{Result, bail};
 pub use bootable::Bootable;
 pub use outputs::{LISTING, Output, SUMS, read_sums};
+pub use share::{Pushed, Tally};
 
+use crate::bundle::Bundle;
 use crate::content::Damaged;
 use crate::digest::Digest;
 use crate::lock::Lock;
 use crate::problem::Problem;
 use crate::recipe::Recipe;
-use crate::source::{Locking, Sources};
+use crate::source::{Locking, Network, Sources};
 use crate::store::Store;
 use crate::tree::step::Steps;
 use crate::tree::{Assembler, Assembly};
@@ -30,7 +33,9 @@ pub struct Policy {
 /// A recipe, with its lock up to date.
 pub struct Project {
     pub recipe: Recipe,
+    bundle: Option<Bundle>,
     pub store: Store,
+    network: Network,
     lock: Lock,
     policy: Policy,
 }
@@ -38,25 +43,42 @@ pub struct Project {
 impl Project {
     pub fn open(recipe: &Path, policy: Policy) -> Result<Self> {
         let recipe = Recipe::load(recipe)?;
+        Self::new(recipe, Store::open(&site::store_folder()?)?, None, policy)
+    }
+
+    /// Offline, with downloads from `bundle`. Without a `recipe` at hand, it is the bundle's own.
+    pub fn open_bundled(bundle: &Path, recipe: Option<&Path>, locking: Locking) -> Result<Self> {
         let store = Store::open(&site::store_folder()?)?;
+        let bundle = Bundle::open(bundle, &store)?;
+        let (recipe, locking) = match recipe.filter(|it| it.exists() || *it != bundle.recipe_name())
+        {
+            Some(path) => (Recipe::load(path)?, locking),
+            None => (bundle.recipe()?, Locking::Frozen),
+        };
+        Self::new(recipe, store, Some(bundle), Policy { locking, offline: true })
+    }
+
+    fn new(recipe: Recipe, store: Store, bundle: Option<Bundle>, policy: Policy) -> Result<Self> {
         let path = &recipe.lock_path;
-        let lock = match (path.exists(), &policy.locking) {
-            (true, _) => Some(Lock::read(path)?),
-            (false, Locking::Frozen) => bail!(
+        let is_new = !path.exists();
+        let lock = match (&bundle, &policy.locking) {
+            _ if !is_new => Lock::read(path)?,
+            (Some(bundle), _) => Lock::read(&bundle.lock_path()?)?,
+            (None, Locking::Frozen) => bail!(
                 Problem::new(format!("there is no lock at {}", path.display()))
                     .hint("run `kimg lock` on the recipe, and commit the lock")
             ),
-            (false, _) => None,
+            (None, _) => Lock::default(),
         };
-        let is_new = lock.is_none();
-        let mut project = Self { recipe, store, lock: lock.unwrap_or_default(), policy };
-        let lock = project.mending(|it| it.sources()?.resolve(&it.lock, &it.policy.locking))?;
+        let mut project =
+            Self { recipe, bundle, store, network: Network::of_site()?, lock, policy };
+        let lock = project.mending(|it| it.sources().resolve(&it.lock, &it.policy.locking))?;
         project.save(lock, is_new)?;
         Ok(project)
     }
 
-    fn sources(&self) -> Result<Sources<'_>> {
-        Sources::new(&self.recipe, &self.store, self.policy.offline)
+    fn sources(&self) -> Sources<'_> {
+        Sources::new(&self.recipe, &self.store, &self.network, self.policy.offline)
     }
 
     fn save(&mut self, lock: Lock, is_new: bool) -> Result<()> {
@@ -71,8 +93,23 @@ impl Project {
         self.store.register(&self.recipe.lock_path, "lock")
     }
 
-    pub fn fetch(&self) -> Result<()> {
-        self.sources()?.fetch(&self.lock)
+    /// Fills the store, and pins the steps.
+    pub fn complete(&mut self) -> Result<()> {
+        self.mending(|project| project.fetch())?;
+        self.take_steps()
+    }
+
+    fn fetch(&self) -> Result<()> {
+        self.bundle.iter().try_for_each(|bundle| bundle.stock(&self.store, &self.lock))?;
+        self.sources().fetch(&self.lock)
+    }
+
+    /// What a step changes is known only once it has run, in the tree.
+    pub fn take_steps(&mut self) -> Result<()> {
+        if self.recipe.has_steps() {
+            self.with_assembly(&self.listings(None)?, |_, _| Ok(()))?;
+        }
+        Ok(())
     }
 
     /// Hands the finished trees to `consume`, which runs again if it meets a damaged store entry.
@@ -83,14 +120,17 @@ impl Project {
     ) -> Result<T> {
         self.mending(|project| {
             project.fetch()?;
-            let Self { recipe, store, lock, policy } = &*project;
-            let mut steps = Steps::new(&lock.step, &policy.locking);
-            let assembly = Assembler { recipe, lock, listings, store }.assemble(&mut steps)?;
-            let mut lock = lock.clone();
+            let mut steps = Steps::new(&project.lock.step, &project.policy.locking);
+            let assembly = project.assembler(listings).assemble(&mut steps)?;
+            let mut lock = project.lock.clone();
             lock.step = steps.pins;
             project.save(lock, false)?;
             consume(project, &assembly)
         })
+    }
+
+    fn assembler<'a>(&'a self, listings: &'a Listings) -> Assembler<'a> {
+        Assembler { recipe: &self.recipe, lock: &self.lock, listings, store: &self.store }
     }
 
     fn mending<T>(&mut self, work: impl Fn(&mut Self) -> Result<T>) -> Result<T> {

@@ -11,21 +11,28 @@ use crate::source::Locking;
 
 #[derive(clap::Args)]
 pub struct RecipeArgs {
-    /// A recipe file, or a built-in one like kimg:lab
-    #[arg(default_value = "recipe.toml")]
-    recipe: PathBuf,
+    /// A recipe file, or a built-in one like kimg:lab [default: recipe.toml, or the bundle's]
+    recipe: Option<PathBuf>,
     /// Fail rather than change the lock
     #[arg(long)]
     locked: bool,
     /// Fail rather than use the network
     #[arg(long)]
     offline: bool,
+    /// Take the inputs from this bundle, and use no network
+    #[arg(long, value_name = "FILE")]
+    bundle: Option<PathBuf>,
 }
 
 impl RecipeArgs {
     pub fn open(&self) -> Result<Project> {
         let locking = if self.locked { Locking::Frozen } else { Locking::AsNeeded };
-        Project::open(&self.recipe, Policy { locking, offline: self.offline })
+        let recipe = self.recipe.as_deref();
+        if let Some(bundle) = &self.bundle {
+            return Project::open_bundled(bundle, recipe, locking);
+        }
+        let policy = Policy { locking, offline: self.offline };
+        Project::open(recipe.unwrap_or("recipe.toml".as_ref()), policy)
     }
 }
 
@@ -59,7 +66,7 @@ pub struct LockArgs {
     /// A recipe file, or a built-in one like kimg:lab
     #[arg(default_value = "recipe.toml")]
     recipe: PathBuf,
-    /// Move all pins to the newest, or only that of one package, URL or step
+    /// Move all pins to the newest, or only that of one package, URL, image or step
     #[arg(long, value_name = "NAME")]
     update: Option<Option<String>>,
 }
@@ -70,7 +77,7 @@ pub fn lock(args: LockArgs) -> Result<()> {
         Some(None) => Locking::UpdateAll,
         Some(Some(name)) => Locking::Update(name),
     };
-    take_steps(&mut Project::open(&args.recipe, Policy { locking, offline: false })?)
+    Project::open(&args.recipe, Policy { locking, offline: false })?.take_steps()
 }
 
 #[derive(clap::Args)]
@@ -80,15 +87,5 @@ pub struct FetchArgs {
 }
 
 pub fn fetch(args: FetchArgs) -> Result<()> {
-    let mut project = args.recipe.open()?;
-    project.fetch()?;
-    take_steps(&mut project)
-}
-
-/// What a step changes is known only once it has run, in the tree.
-fn take_steps(project: &mut Project) -> Result<()> {
-    if project.recipe.has_steps() {
-        project.with_assembly(&project.listings(None)?, |_, _| Ok(()))?;
-    }
-    Ok(())
+    args.recipe.open()?.complete()
 }

@@ -6,6 +6,7 @@ mod diff;
 mod init;
 mod inspect;
 mod run;
+mod share;
 mod store;
 mod verify;
 
@@ -43,6 +44,10 @@ enum Command {
     Lock(build::LockArgs),
     /// Put every pinned input into the store
     Fetch(build::FetchArgs),
+    /// Write one file with all that a build reads, to carry across an air gap
+    Bundle(share::BundleArgs),
+    /// Build the OCI image, and send a registry what it lacks of it
+    Push(share::PushArgs),
     /// Rebuild from the locked downloads alone, and compare bytes
     Verify(verify::Args),
     /// Validate a recipe, a cluster file or user-data
@@ -84,6 +89,8 @@ impl Cli {
             Command::Build(args) => build::build(args)?,
             Command::Lock(args) => build::lock(args)?,
             Command::Fetch(args) => build::fetch(args)?,
+            Command::Bundle(args) => share::bundle(args)?,
+            Command::Push(args) => share::push(args)?,
             Command::Verify(args) => verify::run(args)?,
             Command::Check(args) => check::run(args)?,
             Command::Inspect(args) => inspect::run(args)?,

@@ -3,7 +3,7 @@
 use anyhow::{Result, bail};
 use indicatif::DecimalBytes;
 
-use super::Report;
+use super::{Report, share};
 use crate::problem::Problem;
 use crate::site;
 use crate::store::Store;
@@ -14,6 +14,8 @@ pub enum Command {
     Gc(GcArgs),
     /// Read every entry, and remove the damaged ones
     Check(Report),
+    /// Send a recipe's downloads to a cache in a registry
+    Push(share::StorePushArgs),
 }
 
 #[derive(clap::Args)]
@@ -29,16 +31,17 @@ pub struct GcArgs {
 }
 
 pub fn run(command: Command) -> Result<()> {
-    let store = Store::open(&site::store_folder()?)?;
+    let store = || Store::open(&site::store_folder()?);
     match command {
+        Command::Push(args) => share::push_store(args),
         Command::Gc(GcArgs { all, dry_run, report }) => {
-            let swept = store.collect(all, dry_run)?;
+            let swept = store()?.collect(all, dry_run)?;
             let verb = if dry_run { "would free" } else { "freed" };
             let freed = DecimalBytes(swept.removed_bytes);
             report.print(&swept, [format!("{verb} {freed}; {} entries stay", swept.kept)])
         }
         Command::Check(report) => {
-            let swept = store.remove_damaged()?;
+            let swept = store()?.remove_damaged()?;
             let damaged = swept.removed.iter().map(|path| format!("damaged: {}", path.display()));
             report.print(&swept, damaged.chain([format!("{} entries are whole", swept.kept)]))?;
             if !swept.removed.is_empty() {

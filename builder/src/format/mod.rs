@@ -9,19 +9,19 @@ pub mod spdx;
 mod uki;
 mod verity;
 
-use std::io::Write;
+use std::io::{self, Write};
 
 use anyhow::Result;
 
-use crate::tree::Tree;
-use crate::tree::tar::{self, Piece};
+use crate::tree::tar::{Piece, pieces};
+use crate::tree::{EPOCH, Tree};
 
 /// Enough to make a write cheap, and to keep all cores busy with what it holds.
-const BUFFER: usize = 4 << 20;
+pub const BUFFER: usize = 4 << 20;
 
 pub fn write_rootfs(tree: &Tree, out: impl Write) -> Result<()> {
-    let mut out = std::io::BufWriter::with_capacity(BUFFER, out);
-    for piece in tar::pieces(tree) {
+    let mut out = io::BufWriter::with_capacity(BUFFER, out);
+    for piece in pieces(tree) {
         match piece? {
             Piece::Bytes(bytes) => out.write_all(&bytes)?,
             Piece::Content(content) => content.write_to(&mut out)?,
@@ -31,9 +31,22 @@ pub fn write_rootfs(tree: &Tree, out: impl Write) -> Result<()> {
 }
 
 pub fn write_listing(tree: &Tree, out: impl Write) -> Result<()> {
-    let mut out = std::io::BufWriter::new(out);
+    let mut out = io::BufWriter::new(out);
     for line in tree.listing() {
         writeln!(out, "{}", serde_json::to_string(&line)?)?;
     }
     Ok(out.flush()?)
+}
+
+/// For a plain file in an archive of kimg's own.
+pub fn file_header(path: &str, size: u64) -> io::Result<tar::Header> {
+    let mut header = tar::Header::new_gnu();
+    header.set_path(path)?;
+    header.set_size(size);
+    header.set_mode(0o644);
+    header.set_uid(0);
+    header.set_gid(0);
+    header.set_mtime(EPOCH);
+    header.set_cksum();
+    Ok(header)
 }

@@ -98,6 +98,8 @@ fn components(assembly: &Assembly, recipe: &Recipe, lock: &Lock) -> BTreeSet<Com
         }
     });
     let images = assembly.images.iter().map(|(name, digest)| Component::new(name, Some(*digest)));
+    let base = recipe.base.iter().filter_map(|base| lock.image(base));
+    let images = images.chain(base.map(|pin| Component::new(&pin.reference, Some(pin.top()))));
     let local = recipe.origins().filter_map(|(origin, _)| match origin {
         Origin::Source(source) => Some(match source.file_name().as_str() {
             "kimg:agent" => Component::new("kimg-firstboot", lock.agent),

@@ -55,6 +55,11 @@ impl Lock {
             pins.insert(format!("conda {}", pin.request.name()), version);
         }
         pins.extend(self.download.iter().map(|pin| (pin.url.to_string(), pin.sha256.short())));
+        for pin in &self.image {
+            let platform = format!(" ({} {})", pin.arch.names().debian, pin.manifest.short());
+            let digests = pin.top().short() + pin.index.map_or("", |_| &platform);
+            pins.insert(format!("image {}", pin.reference), digests);
+        }
         pins.extend(self.step.iter().map(|pin| (format!("step {}", pin.name), pin.sha256.short())));
         pins
     }

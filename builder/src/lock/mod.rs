@@ -11,8 +11,9 @@ pub use changes::changes;
 use serde::{Deserialize, Serialize};
 
 use crate::digest::Digest;
+use crate::oci::{Kind, MAX_DOCUMENT};
 use crate::problem::Problem;
-use crate::recipe::{self, AptWord, ImageName, PackageSpec, PackageVersion, WebUrl};
+use crate::recipe::{self, AptWord, Arch, ImageName, PackageSpec, PackageVersion, WebUrl};
 use crate::{atomic, toml_file};
 
 const VERSION: u32 = 1;
@@ -29,6 +30,8 @@ pub struct Lock {
     pub conda: BTreeSet<Conda>,
     #[serde(skip_serializing_if = "BTreeSet::is_empty")]
     pub download: BTreeSet<Download>,
+    #[serde(skip_serializing_if = "BTreeSet::is_empty")]
+    pub image: BTreeSet<Image>,
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub step: Vec<Step>,
 }
@@ -85,6 +88,28 @@ pub struct Download {
     pub sha256: Digest,
 }
 
+/// An image of a registry, for one platform.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Image {
+    #[serde(rename = "ref")]
+    pub reference: ImageName,
+    pub arch: Arch,
+    /// What the reference stood for, if that was a list of platforms.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub index: Option<Digest>,
+    pub manifest: Digest,
+    pub config: Digest,
+    pub layer: Vec<Layer>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Layer {
+    pub size: u64,
+    pub sha256: Digest,
+}
+
 /// What a step changed, as a layer in the store.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -93,6 +118,60 @@ pub struct Step {
     /// Covers the command and the tree that it ran in.
     pub input: Digest,
     pub sha256: Digest,
+}
+
+/// Anything that a lock pins in the store.
+pub struct Pin {
+    pub name: String,
+    pub sha256: Digest,
+    pub max_size: Option<u64>,
+}
+
+impl Pin {
+    fn new(name: impl ToString, sha256: Digest, max_size: impl Into<Option<u64>>) -> Self {
+        Self { name: name.to_string(), sha256, max_size: max_size.into() }
+    }
+
+    pub fn document(image: &ImageName, sha256: Digest) -> Self {
+        Self::new(format!("the metadata of {image}"), sha256, MAX_DOCUMENT)
+    }
+}
+
+impl Package {
+    pub fn pin(&self) -> Pin {
+        Pin::new(format!("{} {}", self.name, self.version), self.sha256, self.size)
+    }
+}
+
+impl Conda {
+    pub fn pin(&self) -> Pin {
+        Pin::new(format!("{} {}", self.request.name(), self.version), self.sha256, self.size)
+    }
+}
+
+impl Download {
+    pub fn pin(&self) -> Pin {
+        Pin::new(&self.url, self.sha256, None)
+    }
+}
+
+impl Image {
+    /// The digest that the registry gives for the reference.
+    pub fn top(&self) -> Digest {
+        self.index.unwrap_or(self.manifest)
+    }
+
+    /// [`Self::top`] comes first.
+    pub fn pins(&self) -> impl Iterator<Item = (Kind, Pin)> {
+        let image = &self.reference;
+        let manifests =
+            self.index.into_iter().chain([self.manifest]).map(|it| (Kind::Manifest, it));
+        let documents = manifests.chain([(Kind::Blob, self.config)]);
+        let layers = self.layer.iter().zip(1..).map(move |(layer, number)| {
+            (Kind::Blob, Pin::new(format!("layer {number} of {image}"), layer.sha256, layer.size))
+        });
+        documents.map(|(kind, sha256)| (kind, Pin::document(image, sha256))).chain(layers)
+    }
 }
 
 impl Lock {
@@ -112,9 +191,12 @@ impl Lock {
         Ok(toml_file::parse(&document).map_err(|error| error.hint(hint))?)
     }
 
+    pub fn text(&self) -> Result<String> {
+        Ok(format!("# Written by `kimg lock`. Commit it.\n{}", toml::to_string(self)?))
+    }
+
     pub fn write(&self, path: &Path) -> Result<()> {
-        let text = format!("# Written by `kimg lock`. Commit it.\n{}", toml::to_string(self)?);
-        atomic::write(path, text.as_bytes())
+        atomic::write(path, self.text()?.as_bytes())
     }
 
     pub fn packages(&self, image: Option<&ImageName>) -> Option<&PackageSet> {
@@ -132,12 +214,21 @@ impl Lock {
         })
     }
 
-    /// All that it pins in the store.
-    pub fn digests(&self) -> impl Iterator<Item = Digest> {
-        let packages = self.debian.iter().flat_map(|set| &set.package).map(|pin| pin.sha256);
+    pub fn image(&self, reference: &ImageName) -> Option<&Image> {
+        self.image.iter().find(|pin| pin.reference == *reference)
+    }
+
+    pub fn pins(&self) -> impl Iterator<Item = Pin> {
+        let packages = self.debian.iter().flat_map(|set| &set.package).map(Package::pin);
+        let step = |step: &Step| Pin::new(format!("step {}", step.name), step.sha256, None);
         packages
-            .chain(self.conda.iter().map(|pin| pin.sha256))
-            .chain(self.download.iter().map(|pin| pin.sha256))
-            .chain(self.step.iter().map(|pin| pin.sha256))
+            .chain(self.conda.iter().map(Conda::pin))
+            .chain(self.download.iter().map(Download::pin))
+            .chain(self.image.iter().flat_map(Image::pins).map(|(_, pin)| pin))
+            .chain(self.step.iter().map(step))
+    }
+
+    pub fn digests(&self) -> impl Iterator<Item = Digest> {
+        self.pins().map(|pin| pin.sha256)
     }
 }

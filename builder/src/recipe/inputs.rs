@@ -180,6 +180,8 @@ pub struct Image {
 #[derive(Debug, Serialize)]
 #[serde(rename_all = "lowercase")]
 pub enum ImageBody {
+    /// From a registry.
+    Ref(ImageName),
     Archive(Origin),
     Assembled(Contents, Process),
 }
@@ -198,6 +200,8 @@ pub struct Process {
 #[serde(default, deny_unknown_fields)]
 struct WrittenImage {
     name: Option<ImageName>,
+    #[serde(rename = "ref")]
+    reference: Option<ImageName>,
     archive: Option<String>,
     sha256: Option<Digest>,
     checksums: Option<WebUrl>,
@@ -220,9 +224,10 @@ impl TryFrom<WrittenImage> for Image {
         let WrittenImage { entrypoint, cmd, env, user, workdir, .. } = image;
         let has_contents = packages.len() + archives.len() + files.len() > 0;
         let process = Process { entrypoint, cmd, env, user, workdir };
+        let is_ready_made = image.archive.is_some() || image.reference.is_some();
         ensure!(
-            image.archive.is_none() || (process == Process::default() && remove.is_empty()),
-            "an image from an `archive` is baked as it is, so it takes no other setting"
+            !is_ready_made || (process == Process::default() && remove.is_empty()),
+            "an image from a `ref` or an `archive` is baked as it is, so it takes no other setting"
         );
         let (url, source) = match image.archive {
             Some(url) if url.contains("://") => (Some(url::Url::parse(&url)?.try_into()?), None),
@@ -232,10 +237,13 @@ impl TryFrom<WrittenImage> for Image {
             ImageBody::Assembled(Contents { packages, archives, files, remove }, process);
         let bodies = Origin::given(url, image.sha256, image.checksums, source)?
             .map(ImageBody::Archive)
+            .chain(image.reference.clone().map(ImageBody::Ref))
             .chain(has_contents.then_some(assembled));
-        let body = exactly_one(bodies, "`archive` and contents (`packages`, `archives`, `files`)")?;
-        let Some(name) = image.name else { bail!("this image needs a `name`") };
-        ensure!(!name.contains('@'), "name this image by a tag: its digest follows from its bytes");
+        let body =
+            exactly_one(bodies, "`ref`, `archive` and contents (`packages`, `archives`, `files`)")?;
+        let has_digest = image.name.as_ref().is_some_and(|name| name.digest().is_some());
+        ensure!(!has_digest, "name this image by a tag: its digest follows from its bytes");
+        let Some(name) = image.name.or(image.reference) else { bail!("this image needs a `name`") };
         Ok(Self { name, body })
     }
 }

@@ -1,6 +1,6 @@
 //! Follows `extends`, and reads each recipe that it finds.
 
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::sync::Arc;
 
 use anyhow::{Context, Result, bail};
@@ -10,7 +10,7 @@ use toml::de::{DeTable, Deserializer};
 use super::located::Layer;
 use super::merge::Written;
 use super::vars::{self, Vars};
-use super::{LocalPath, Located, Recipe, builtin};
+use super::{Home, LocalPath, Located, Recipe, builtin};
 use crate::digest::Digest;
 use crate::problem::{Document, Problem, nearest};
 use crate::toml_file;
@@ -27,17 +27,22 @@ struct Head {
 
 #[derive(Default)]
 struct Loader {
-    folder: PathBuf,
     /// The recipes being read, outermost first, each with its name.
     open: Vec<(LocalPath, String)>,
     done: Vec<LocalPath>,
+    /// One for each that is done.
     layers: Vec<Layer>,
+    documents: Vec<(LocalPath, Arc<Document>)>,
     vars: Vars,
 }
 
 impl Recipe {
     /// Reads the recipe at `path`, which may also be a built-in one like `kimg:lab`.
     pub fn load(path: &Path) -> Result<Self> {
+        Self::load_from(path, Home::Folder(path.parent().unwrap_or(path).to_owned()))
+    }
+
+    pub fn load_from(path: &Path, home: Home) -> Result<Self> {
         let builtin = path.to_str().and_then(|path| path.strip_prefix(builtin::PREFIX));
         let (top, lock_path) = match builtin {
             Some(name) => (LocalPath::Builtin(name.to_owned()), format!("{name}.lock").into()),
@@ -46,11 +51,10 @@ impl Recipe {
                 (LocalPath::Disk(file.into()), path.with_extension("lock"))
             }
         };
-        let folder = path.parent().unwrap_or(path).to_owned();
-        let mut loader = Loader { folder, ..Loader::default() };
-        loader.visit(&top, None)?;
+        let mut loader = Loader::default();
+        loader.visit(&home, &top, None)?;
 
-        let Loader { folder, layers, vars, .. } = loader;
+        let Loader { layers, documents, vars, .. } = loader;
         let is_used =
             |name: &str| layers.iter().any(|it| it.document.text.contains(&format!("${{{name}}}")));
         vars::check_spelling(&vars, is_used)?;
@@ -58,7 +62,8 @@ impl Recipe {
         let texts: Vec<_> = layers.iter().map(|it| (&it.file, &it.document.text)).collect();
         let meaning = super::merge::merge(written).with_context(|| path.display().to_string())?;
         Ok(Self {
-            folder,
+            home,
+            documents,
             lock_path,
             text_digest: Digest::of_value(&texts),
             rank: layers.len(),
@@ -68,14 +73,18 @@ impl Recipe {
 }
 
 impl Loader {
-    fn visit(&mut self, file: &LocalPath, wanted_by: Option<&Located<LocalPath>>) -> Result<()> {
+    fn visit(
+        &mut self,
+        home: &Home,
+        file: &LocalPath,
+        wanted_by: Option<&Located<LocalPath>>,
+    ) -> Result<()> {
         let place = wanted_by.map(|entry| &entry.place);
-        let (identity, document) = match file {
+        let (identity, document) = match home.locate(file)? {
             LocalPath::Builtin(name) => {
-                (file.clone(), read_builtin(name).map_err(|e| e.at(place))?)
+                (file.clone(), read_builtin(&name).map_err(|e| e.at(place))?)
             }
             LocalPath::Disk(path) => {
-                let path = self.folder.join(path);
                 if !path.is_file() {
                     let hint = "check the path; built-in recipes are named like `kimg:lab`";
                     let cause = format!("there is no recipe at {}", path.display());
@@ -89,7 +98,8 @@ impl Loader {
             let cause = format!("`extends` makes a cycle: {} → {}", names.join(" → "), names[0]);
             bail!(Problem::new(cause).at(place).hint("move what they share into a third recipe"));
         }
-        if self.done.contains(&identity) {
+        if let Some(position) = self.done.iter().position(|done| *done == identity) {
+            self.documents.push((file.clone(), self.layers[position].document.clone()));
             return Ok(());
         }
         if self.open.len() + self.done.len() == MAX_RECIPES {
@@ -97,10 +107,11 @@ impl Loader {
             bail!(Problem::new(cause).at(place).hint("join some of them"));
         }
 
+        self.documents.push((file.clone(), document.clone()));
         let mut layer = Layer { document, file: file.clone(), rank: 0 };
         let head: Head = layer.reading(|| toml_file::parse(&layer.document))?;
         self.open.push((identity, layer.document.name.clone()));
-        head.extends.iter().try_for_each(|parent| self.visit(parent, Some(parent)))?;
+        head.extends.iter().try_for_each(|parent| self.visit(home, parent, Some(parent)))?;
         self.done.extend(self.open.pop().map(|(identity, _)| identity));
         self.vars.extend(head.vars);
         layer.rank = self.done.len();

@@ -5,6 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use serde::Deserialize;
 use serde::de::IgnoredAny;
 
+use super::versions::{Component, Supported};
 use super::*;
 use crate::problem::{Problem, nearest};
 
@@ -20,6 +21,7 @@ pub(super) struct Written {
     arch: Option<Arch>,
     formats: Option<BTreeSet<Format>>,
     slot_size: Option<Located<Size>>,
+    base: Option<Located<ImageName>>,
     drop: Vec<Located<String>>,
     remove: Vec<Located<Pattern>>,
     debian: WrittenDebian,
@@ -31,6 +33,9 @@ pub(super) struct Written {
     services: WrittenServices,
     kernel: Kernel,
     lint: WrittenLint,
+    versions: BTreeMap<Name, Located<Component>>,
+    supported: Vec<Located<Supported>>,
+    waive: Vec<Located<Name>>,
 }
 
 #[derive(Default, Deserialize)]
@@ -40,7 +45,7 @@ struct WrittenDebian {
     components: Vec<AptWord>,
     security: Option<bool>,
     updates: Option<bool>,
-    repository: Vec<Located<Repository>>,
+    repository: Vec<Located<AptRepository>>,
     essential: Option<bool>,
     packages: Vec<Located<PackageSpec>>,
     omit: Vec<PackageSpec>,
@@ -100,8 +105,16 @@ impl Named for Archive {
 
 impl Named for Image {
     fn id(&self) -> Option<&str> {
+        Some(self.name.identity())
+    }
+}
+
+impl Named for Supported {
+    fn id(&self) -> Option<&str> {
         Some(&self.name)
     }
+
+    const UNIQUE: bool = false;
 }
 
 impl Named for Step {
@@ -141,6 +154,7 @@ pub(super) fn merge(layers: Vec<Written>) -> Result<Meaning, Problem> {
         arch: Arch::default(),
         formats: BTreeSet::new(),
         slot_size: None,
+        base: None,
         debian: Debian::default(),
         root: Contents::default(),
         images: Vec::new(),
@@ -149,6 +163,7 @@ pub(super) fn merge(layers: Vec<Written>) -> Result<Meaning, Problem> {
         services: Services::new(),
         kernel: Kernel::default(),
         allowed_by_lints: Vec::new(),
+        versions: Versions::default(),
     };
     layers.into_iter().try_for_each(|layer| meaning.add(layer))?;
     if meaning.formats.is_empty() {
@@ -164,6 +179,10 @@ impl Meaning {
         self.arch = layer.arch.unwrap_or(self.arch);
         self.formats = layer.formats.unwrap_or(std::mem::take(&mut self.formats));
         self.slot_size = layer.slot_size.or(self.slot_size.take());
+        self.base = layer.base.or(self.base.take());
+        self.versions.components.extend(layer.versions);
+        overlay(&mut self.versions.supported, layer.supported)?;
+        overlay(&mut self.versions.waived, layer.waive)?;
         self.root.remove.extend(layer.remove);
         self.allowed_by_lints.extend(layer.lint.allow);
         self.kernel.cmdline.0.extend(layer.kernel.cmdline.0);
@@ -224,7 +243,7 @@ impl Meaning {
             take(&mut self.root.packages, name),
             take(&mut self.root.archives, name),
             take(&mut self.root.files, name),
-            take(&mut self.images, image.as_deref().unwrap_or(name)),
+            take(&mut self.images, image.as_ref().map_or(name, ImageName::identity)),
             take(&mut self.steps, name),
             take(&mut self.users, name),
             take(&mut self.kernel.modules, name),

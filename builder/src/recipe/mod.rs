@@ -1,6 +1,8 @@
 //! Recipes: what an image holds, with `extends` followed and variables filled in.
 
 pub mod builtin;
+mod home;
+mod image_name;
 mod inputs;
 mod load;
 mod located;
@@ -9,24 +11,30 @@ mod patterns;
 mod settings;
 mod values;
 mod vars;
+mod versions;
 
 use std::collections::BTreeSet;
 use std::ops::Deref;
 use std::path::PathBuf;
+use std::sync::Arc;
 
+pub use home::Home;
+pub use image_name::{DOCKER_HUB, ImageName, Repository};
 pub use inputs::*;
 pub use located::{LocalPath, Located};
 pub use patterns::{Pattern, Patterns};
 use serde::Serialize;
 pub use settings::*;
 pub use values::*;
+use versions::Versions;
 
 use crate::digest::Digest;
-use crate::problem::Place;
+use crate::problem::{Document, Place};
 
 pub struct Recipe {
-    /// Where its relative paths start.
-    pub folder: PathBuf,
+    pub home: Home,
+    /// Its own text, then that of each recipe that it extends, under each path that leads there.
+    pub documents: Vec<(LocalPath, Arc<Document>)>,
     pub lock_path: PathBuf,
     /// Covers the text of every recipe that it extends.
     pub text_digest: Digest,
@@ -42,6 +50,7 @@ pub struct Meaning {
     pub arch: Arch,
     pub formats: BTreeSet<Format>,
     pub slot_size: Option<Located<Size>>,
+    pub base: Option<Located<ImageName>>,
     pub debian: Debian,
     #[serde(flatten)]
     pub root: Contents,
@@ -51,6 +60,7 @@ pub struct Meaning {
     pub services: Services,
     pub kernel: Kernel,
     pub allowed_by_lints: Vec<Located<Pattern>>,
+    pub versions: Versions,
 }
 
 impl Deref for Recipe {
@@ -70,12 +80,21 @@ impl Meaning {
     pub fn trees(&self) -> impl Iterator<Item = (Option<&ImageName>, &Contents)> {
         let assembled = self.images.iter().filter_map(|image| match &image.body {
             ImageBody::Assembled(contents, _) => Some((Some(&image.value.name), contents)),
-            ImageBody::Archive(_) => None,
+            ImageBody::Archive(_) | ImageBody::Ref(_) => None,
         });
         std::iter::once((None, &self.root)).chain(assembled)
     }
 
-    /// Every input but the Debian packages.
+    /// The images that come from registries.
+    pub fn references(&self) -> impl Iterator<Item = (&ImageName, &Place)> {
+        let baked = self.images.iter().filter_map(|image| match &image.value.body {
+            ImageBody::Ref(reference) => Some((reference, &image.place)),
+            ImageBody::Archive(_) | ImageBody::Assembled(..) => None,
+        });
+        self.base.iter().map(|base| (&base.value, &base.place)).chain(baked)
+    }
+
+    /// Every input but those and the Debian packages.
     pub fn origins(&self) -> impl Iterator<Item = (&Origin, &Place)> {
         let of_trees = self.trees().flat_map(|(_, contents)| {
             let archives = contents.archives.iter().map(|it| (&it.value.from, &it.place));
@@ -86,7 +105,7 @@ impl Meaning {
         });
         of_trees.chain(self.images.iter().filter_map(|image| match &image.value.body {
             ImageBody::Archive(origin) => Some((origin, &image.place)),
-            ImageBody::Assembled(..) => None,
+            ImageBody::Assembled(..) | ImageBody::Ref(_) => None,
         }))
     }
 }

@@ -15,7 +15,7 @@ pub struct Debian {
     pub components: BTreeSet<String>,
     pub security: bool,
     pub updates: bool,
-    pub repositories: Vec<Located<Repository>>,
+    pub repositories: Vec<Located<AptRepository>>,
     /// Whether the root holds every package that Debian marks essential.
     pub essential: bool,
     /// Packages that the root does without, even where another depends on them.
@@ -40,7 +40,7 @@ impl Default for Debian {
 
 #[derive(Debug, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
-pub struct Repository {
+pub struct AptRepository {
     pub url: WebUrl,
     pub suite: AptWord,
     #[serde(default)]

@@ -3,8 +3,7 @@
 use std::fmt;
 use std::ops::Deref;
 
-use anyhow::{Context, Result, anyhow, ensure};
-use oci_spec::distribution::Reference;
+use anyhow::{Context, Result, ensure};
 use serde::{Deserialize, Serialize};
 use url::Url;
 
@@ -40,6 +39,7 @@ macro_rules! checked_text {
         }
     };
 }
+pub(super) use checked_text;
 
 /// Accepts letters, digits and `others`, but no start that a program could take for an option.
 fn word(text: &str, what: &str, others: &str) -> Result<String> {
@@ -80,16 +80,6 @@ checked_text!(
         ensure!(!text.contains(char::is_control), "{text:?} holds a control character");
         ensure!(text.matches('"').count() % 2 == 0, "{text:?} leaves a quote open");
         Ok(text.to_owned())
-    }
-);
-checked_text!(
-    /// A container image's name in full, as containerd looks it up.
-    ImageName,
-    |text| {
-        let name: Reference = text.parse().map_err(|_| {
-            anyhow!("{text:?} is not an image name like registry.example/app:1, in lower case")
-        })?;
-        Ok(name.whole())
     }
 );
 
@@ -187,7 +177,7 @@ impl TryFrom<String> for Size {
     }
 }
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Arch {
     #[default]

@@ -64,7 +64,7 @@ impl Mirrors {
     pub fn snapshot(site: &Site, moment: &AptWord) -> Self {
         let base = site.debian.snapshots.as_ref().map_or(SNAPSHOTS, url::Url::as_str);
         let mirror = |archive| Mirror {
-            url: format!("{}/{archive}/{moment}/", base.trim_end_matches('/')),
+            url: site.mirrors.first(&format!("{}/{archive}/{moment}/", base.trim_end_matches('/'))),
             is_snapshot: true,
         };
         Self { main: mirror("debian"), security: mirror("debian-security") }
@@ -92,9 +92,9 @@ pub fn list(recipe: &Recipe, site: &Site, mirrors: &Mirrors) -> Result<Vec<AptSo
         })
     });
     let extra = debian.repositories.iter().map(|repository| {
-        let key = match &repository.key {
-            LocalPath::Disk(path) => fs_err::read(recipe.folder.join(path)).ok(),
-            LocalPath::Builtin(name) => builtin::file(name).map(Vec::from),
+        let key = match recipe.home.locate(&repository.key)? {
+            LocalPath::Disk(path) => fs_err::read(path).ok(),
+            LocalPath::Builtin(name) => builtin::file(&name).map(Vec::from),
         };
         let hint = "save the repository's public key as a file beside the recipe";
         let cause = format!("cannot read the key {}", repository.key);
@@ -104,7 +104,7 @@ pub fn list(recipe: &Recipe, site: &Site, mirrors: &Mirrors) -> Result<Vec<AptSo
             components.push("main".to_owned());
         }
         Ok(AptSource {
-            mirror: Mirror { url: repository.url.to_string(), is_snapshot: false },
+            mirror: Mirror { url: site.mirrors.first(repository.url.as_str()), is_snapshot: false },
             suite: repository.suite.to_string(),
             components,
             key: key.ok_or_else(|| repository.problem(cause).hint(hint))?,

@@ -1,96 +1,128 @@
 //! Puts what a lock pins into the store: each download once, and only after checking it.
 
 use std::collections::BTreeMap;
+use std::fmt;
 use std::path::Path;
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, anyhow, bail};
+use reqwest::blocking::Response;
+use reqwest::header::HeaderMap;
 
 use super::apt::Apt;
 use super::apt_sources::Mirrors;
-use super::{CONNECTIONS, Sources, conda, http};
+use super::images::Piece;
+use super::{Sources, conda};
 use crate::digest::Digest;
-use crate::lock::{self, Lock, Package, PackageSet};
+use crate::lock::{self, Lock, Package, PackageSet, Pin};
 use crate::problem::{Place, Problem};
-use crate::recipe::{Origin, WebUrl};
+use crate::recipe::Origin;
 use crate::store::Shelf;
+use crate::web::{self, CONNECTIONS, Expected, Failure};
 use crate::{parallel, progress};
 
 /// apt fetches one file at a time from each host, so several run side by side, each on a batch.
 const APT_PROCESSES: usize = 4;
 const APT_BATCH_BYTES: u64 = 16 << 20;
 
+pub(super) const IF_TRUSTED: &str =
+    "if you trust these bytes, correct `sha256`; without one, run `kimg lock --update`";
+
 enum Job<'a> {
     Debian(&'a [PackageSet]),
     Conda(&'a lock::Conda, &'a Place),
     Url(&'a lock::Download, &'a Place),
+    Image(Piece<'a>),
 }
 
 impl Sources<'_> {
     pub fn fetch(&self, lock: &Lock) -> Result<()> {
+        self.fetch_cached(lock);
         let others = self.recipe.origins().filter_map(|(origin, place)| match origin {
             Origin::Conda(request) => Some(Job::Conda(lock.conda(request)?, place)),
             Origin::Url(download) => Some(Job::Url(lock.download(download)?, place)),
             Origin::Source(_) => None,
         });
-        let jobs = std::iter::once(Job::Debian(&lock.debian)).chain(others);
+        let images = self.image_pieces(lock).into_iter().map(Job::Image);
+        let jobs = std::iter::once(Job::Debian(&lock.debian)).chain(others).chain(images);
         parallel::map(jobs, CONNECTIONS, |job| match job {
             Job::Debian(sets) => sets.iter().try_for_each(|set| self.fetch_packages(set)),
             Job::Conda(pin, place) => self.fetch_conda(pin, place),
-            Job::Url(pin, place) => self.fetch_url(pin, place),
+            Job::Url(pin, place) => self.fetch_url(&pin.pin(), place),
+            Job::Image(piece) => self.fetch_piece(piece),
         })?;
-        Ok(())
+        self.check_images(lock)
     }
 
-    /// Runs `download` unless the store has `digest`, or gets it from a concurrent build.
-    fn once(
-        &self,
-        name: &str,
-        digest: &Digest,
-        download: impl FnOnce() -> Result<()>,
-    ) -> Result<()> {
-        if self.store.has(digest) {
+    /// Runs `download` unless the store has `pin`, or gets it from a concurrent build.
+    pub(super) fn once(&self, pin: &Pin, download: impl FnOnce() -> Result<()>) -> Result<()> {
+        if self.store.has(&pin.sha256) {
             return Ok(());
         }
-        self.need_network(format_args!("fetch {name} (sha256 {digest})"))?;
-        let _claim = self.store.claim(digest)?;
-        if self.store.has(digest) { Ok(()) } else { download() }
+        self.need_network_for(pin)?;
+        let _claim = self.store.claim(&pin.sha256)?;
+        if self.store.has(&pin.sha256) { Ok(()) } else { download() }
     }
 
-    fn fetch_url(&self, pin: &lock::Download, place: &Place) -> Result<()> {
-        let lock::Download { url, sha256, .. } = pin;
-        self.once(url.as_str(), sha256, || {
-            let partial = self.store.path(Shelf::Partial, sha256);
-            let is_resumed = partial.exists();
-            let mut found = complete(url, place, &partial, true)?;
-            if found != *sha256 && is_resumed {
-                found = complete(url, place, &partial, false)?;
-            }
-            self.admit(url.as_str(), place, &partial, found, *sha256)
+    fn need_network_for(&self, Pin { name, sha256, .. }: &Pin) -> Result<()> {
+        self.need_network(format_args!("fetch {name} (sha256 {sha256})"))
+    }
+
+    fn fetch_url(&self, pin: &Pin, place: &Place) -> Result<()> {
+        self.once(pin, || {
+            self.ask_mirrors(&pin.name, place, |url| {
+                self.download(pin, IF_TRUSTED, |headers| self.network.web.get(url, headers))
+            })
         })
     }
 
-    fn fetch_conda(&self, pin: &lock::Conda, place: &Place) -> Result<()> {
-        let name = format!("{} {}", pin.request.name(), pin.version);
-        self.once(&name, &pin.sha256, || {
-            let _bar = progress::bar(format!("fetching {name}"), pin.size);
+    pub(super) fn ask_mirrors<T>(
+        &self,
+        url: &str,
+        place: &Place,
+        ask: impl Fn(&str) -> Result<T>,
+    ) -> Result<T> {
+        self.network
+            .site
+            .mirrors
+            .try_each(url, ask)
+            .map_err(|it| cannot_fetch(url).at(place).around(it))
+    }
+
+    /// Stores what `request` gets if it is `pin`. If it is not, `hint` says what to do.
+    pub(super) fn download(
+        &self,
+        pin: &Pin,
+        hint: &str,
+        request: impl Fn(HeaderMap) -> Result<Response, Failure>,
+    ) -> Result<()> {
+        let partial = self.store.path(Shelf::Partial, &pin.sha256);
+        let expected =
+            Expected { name: &pin.name, sha256: Some(pin.sha256), max_size: pin.max_size };
+        self.admit(&partial, web::download(expected, &partial, request)?, pin.sha256, hint)
+    }
+
+    fn fetch_conda(&self, package: &lock::Conda, place: &Place) -> Result<()> {
+        let pin = package.pin();
+        let fetch = || {
+            let _bar = progress::bar(format!("fetching {}", pin.name), package.size);
             let folder = self.store.scratch_folder()?;
-            let file = conda::download(self.store, pin, folder.path())
-                .with_context(|| cannot_fetch(&name).at(place))?;
-            self.admit(&name, place, &file, Digest::of_file(&file)?, pin.sha256)
-        })
+            let file = conda::download(self.store, package, folder.path())?;
+            self.admit(&file, Digest::of_file(&file)?, pin.sha256, IF_TRUSTED)
+        };
+        self.once(&pin, || fetch().map_err(|it| cannot_fetch(&pin.name).at(place).around(it)))
     }
 
     fn fetch_packages(&self, set: &PackageSet) -> Result<()> {
         let missing: Vec<_> = set.package.iter().filter(|it| !self.store.has(&it.sha256)).collect();
-        let Some(Package { name, version, sha256, .. }) = missing.first() else { return Ok(()) };
-        self.need_network(format_args!("fetch {name} {version} (sha256 {sha256})"))?;
+        let Some(first) = missing.first() else { return Ok(()) };
+        self.need_network_for(&first.pin())?;
         let dropped = self.fetch_offered(&*self.apt()?, missing)?;
         let Some(Package { name, version, .. }) = dropped.first() else { return Ok(()) };
 
         progress::note(format_args!("the mirror has dropped {name} {version}; trying snapshots"));
         let gone = Problem::new(format!("{name} {version} is no longer on the mirror"))
             .hint("run `kimg lock --update` to move to the current packages");
-        let snapshot = self.open_apt(Mirrors::snapshot(&self.site, &set.snapshot));
+        let snapshot = self.open_apt(Mirrors::snapshot(&self.network.site, &set.snapshot));
         match snapshot.and_then(|snapshot| self.fetch_offered(&snapshot, dropped)) {
             Ok(lost) if lost.is_empty() => Ok(()),
             Ok(_) => Err(gone.into()),
@@ -144,40 +176,34 @@ impl Sources<'_> {
         Ok(())
     }
 
-    fn admit(
-        &self,
-        name: &str,
-        place: &Place,
-        file: &Path,
-        found: Digest,
-        pinned: Digest,
-    ) -> Result<()> {
+    fn admit(&self, file: &Path, found: Digest, pinned: Digest, hint: &str) -> Result<()> {
         if found != pinned {
             fs_err::remove_file(file)?;
-            bail!(wrong_hash(name, place, found, pinned));
+            return Err(WrongHash { found, pinned }.error(hint));
         }
         self.store.admit(file, &pinned)
     }
 }
 
-/// Downloads `url` to `file`, and hashes it.
-pub(super) fn complete(
-    url: &WebUrl,
-    place: &Place,
-    file: &Path,
-    is_pinned: bool,
-) -> Result<Digest> {
-    http::download(url, file, is_pinned).with_context(|| cannot_fetch(url.as_str()).at(place))?;
-    Ok(Digest::of_file(file)?)
-}
-
-fn cannot_fetch(name: &str) -> Problem {
+pub(super) fn cannot_fetch(name: &str) -> Problem {
     Problem::new(format!("cannot fetch {name}"))
         .hint("check the address and the network; running the command again resumes")
 }
 
-pub(super) fn wrong_hash(name: &str, place: &Place, found: Digest, pinned: Digest) -> Problem {
-    Problem::new(format!("{name} has the wrong hash\nexpected {pinned}\n   found {found}"))
-        .at(place)
-        .hint("if you trust these bytes, correct `sha256`; without one, run `kimg lock --update`")
+#[derive(Debug)]
+pub(super) struct WrongHash {
+    pub found: Digest,
+    pub pinned: Digest,
+}
+
+impl WrongHash {
+    pub fn error(self, hint: &str) -> anyhow::Error {
+        anyhow!(self).context(Problem::new("it has the wrong hash").hint(hint))
+    }
+}
+
+impl fmt::Display for WrongHash {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        write!(f, "\nexpected {}\n   found {}", self.pinned, self.found)
+    }
 }

@@ -2,11 +2,12 @@
 
 mod apt;
 mod apt_sources;
+mod cache;
 mod checksums;
 mod client;
 mod conda;
 mod fetch;
-mod http;
+mod images;
 mod resolve;
 
 use std::sync::{Arc, Mutex};
@@ -15,30 +16,47 @@ use anyhow::{Result, bail};
 pub use resolve::Locking;
 
 use crate::problem::Problem;
-use crate::recipe::Recipe;
+use crate::recipe::{Recipe, Repository};
+use crate::registry::{Registries, Remote};
 use crate::site::Site;
 use crate::store::Store;
+use crate::web::Web;
 
-/// Downloads wait on the network, not on processors.
-const CONNECTIONS: usize = 8;
+/// The site's way out. One serves a whole command, which so keeps its connections and tokens.
+pub struct Network {
+    site: Site,
+    web: Web,
+    registries: Registries,
+}
+
+impl Network {
+    pub fn of_site() -> Result<Self> {
+        let site = Site::load()?;
+        Ok(Self { web: Web::new(&site), registries: Registries::default(), site })
+    }
+
+    pub fn open(&self, repository: &Repository) -> Result<Remote> {
+        self.registries.open(&self.web, repository)
+    }
+}
 
 pub struct Sources<'a> {
     recipe: &'a Recipe,
     store: &'a Store,
-    site: Site,
+    network: &'a Network,
     offline: bool,
     apt: Mutex<Option<Arc<apt::Apt>>>,
 }
 
 impl<'a> Sources<'a> {
-    pub fn new(recipe: &'a Recipe, store: &'a Store, offline: bool) -> Result<Self> {
-        Ok(Self { recipe, store, site: Site::load()?, offline, apt: Mutex::default() })
+    pub fn new(recipe: &'a Recipe, store: &'a Store, network: &'a Network, offline: bool) -> Self {
+        Self { recipe, store, network, offline, apt: Mutex::default() }
     }
 
     /// Refuses, when offline, to go on to `purpose`.
     fn need_network(&self, purpose: impl std::fmt::Display) -> Result<()> {
         if self.offline {
-            let hint = "run `kimg fetch` with a network first";
+            let hint = "run `kimg fetch` with a network first, or bring it in a `kimg bundle`";
             bail!(Problem::new(format!("cannot {purpose} while offline")).hint(hint));
         }
         Ok(())
@@ -48,13 +66,14 @@ impl<'a> Sources<'a> {
     fn apt(&self) -> Result<Arc<apt::Apt>> {
         let mut apt = self.apt.lock().expect("no panic under the lock");
         if apt.is_none() {
-            *apt = Some(Arc::new(self.open_apt(apt_sources::Mirrors::current(&self.site)?)?));
+            *apt =
+                Some(Arc::new(self.open_apt(apt_sources::Mirrors::current(&self.network.site)?)?));
         }
         Ok(apt.clone().expect("it was just opened"))
     }
 
     fn open_apt(&self, mirrors: apt_sources::Mirrors) -> Result<apt::Apt> {
-        let sources = apt_sources::list(self.recipe, &self.site, &mirrors)?;
+        let sources = apt_sources::list(self.recipe, &self.network.site, &mirrors)?;
         apt::Apt::open(self.store, self.recipe.arch, &sources)
     }
 }

@@ -1,12 +1,13 @@
 //! Brings a lock up to date with its recipe, moving as few pins as it can.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
+use std::path::Path;
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, bail};
 
 use super::apt::Request;
-use super::fetch::{complete, wrong_hash};
-use super::{CONNECTIONS, Sources, apt_sources, checksums, conda};
+use super::fetch::{IF_TRUSTED, WrongHash, cannot_fetch};
+use super::{Sources, apt_sources, checksums, conda};
 use crate::digest::Digest;
 use crate::lock::{self, Lock, PackageSet};
 use crate::problem::{Place, Problem, nearest};
@@ -14,6 +15,7 @@ use crate::recipe::{
     Contents, Download, ImageName, LocalPath, Origin, PackageSpec, WebUrl, builtin,
 };
 use crate::store::Shelf;
+use crate::web::{self, CONNECTIONS, Expected};
 use crate::{parallel, progress};
 
 /// Which pins may change.
@@ -23,7 +25,7 @@ pub enum Locking {
     /// Those that the recipe has outgrown.
     #[default]
     AsNeeded,
-    /// Also the package, URL, file or step of this name.
+    /// Also the package, URL, file, image or step of this name.
     Update(String),
     UpdateAll,
 }
@@ -31,6 +33,13 @@ pub enum Locking {
 impl Locking {
     pub fn updates(&self, name: &str) -> bool {
         matches!(self, Self::UpdateAll) || matches!(self, Self::Update(chosen) if chosen == name)
+    }
+
+    /// By its name, however shortened, or by the last part of its repository.
+    pub(super) fn updates_image(&self, image: &ImageName) -> bool {
+        let is_it = |name: &String| ImageName::try_from(name.clone()).is_ok_and(|it| it == *image);
+        matches!(self, Self::Update(chosen) if is_it(chosen))
+            || [image.repository(), image.last_name()].into_iter().any(|name| self.updates(name))
     }
 
     /// Refuses, if frozen, to go on and mend the lock's `flaw`.
@@ -49,12 +58,13 @@ impl Locking {
         let names: Vec<_> = packages
             .chain(lock.conda.iter().map(|pin| pin.request.name().to_owned()))
             .chain(lock.download.iter().flat_map(|pin| [pin.url.to_string(), pin.url.file_name()]))
+            .chain(lock.image.iter().map(|pin| pin.reference.to_string()))
             .chain(lock.step.iter().map(|pin| pin.name.clone()))
             .collect();
-        if !names.contains(name) {
+        if !names.contains(name) && !lock.image.iter().any(|it| self.updates_image(&it.reference)) {
             let hint = match nearest(name, names.iter().map(String::as_str)) {
                 Some(likely) => format!("did you mean `{likely}`?"),
-                None => "name a package, a URL, a URL's file or a step".to_owned(),
+                None => "name a package, a URL, a URL's file, an image or a step".to_owned(),
             };
             bail!(Problem::new(format!("the lock pins nothing named `{name}`")).hint(hint));
         }
@@ -66,6 +76,8 @@ impl Sources<'_> {
     /// Pins all but the steps, which keep their old pins until they run.
     pub fn resolve(&self, old: &Lock, locking: &Locking) -> Result<Lock> {
         locking.check_name(old)?;
+        // Stated versions are judged at once, and those of packages once they are known.
+        self.recipe.versions.check(|_| None)?;
         let mut lock = Lock::default();
         if self.recipe.has_steps() {
             lock.step.clone_from(&old.step);
@@ -73,6 +85,10 @@ impl Sources<'_> {
         for (image, contents) in self.recipe.trees() {
             lock.debian.extend(self.pin_packages(image, contents, old, locking)?);
         }
+        let packages = lock.packages(None).map_or(&[][..], |set| &set.package);
+        let version_of = |name: &str| Some(&*packages.iter().find(|it| &*it.name == name)?.version);
+        self.recipe.versions.check(version_of)?;
+
         let mut downloads = Vec::new();
         for (origin, place) in self.recipe.origins() {
             match origin {
@@ -81,7 +97,7 @@ impl Sources<'_> {
                     lock.conda.insert(self.pin_conda(request, place, old, locking)?);
                 }
                 Origin::Source(LocalPath::Builtin(name)) if name == builtin::AGENT => {
-                    lock.agent = Some(builtin::agent_digest());
+                    lock.agent = Some(self.recipe.home.agent_digest()?);
                     if lock.agent != old.agent {
                         locking.permit("it does not pin the agent of this kimg", None)?;
                     }
@@ -91,6 +107,9 @@ impl Sources<'_> {
         }
         let pin = |(download, place)| self.pin_download(download, place, old, locking);
         lock.download.extend(parallel::map(downloads, CONNECTIONS, pin)?);
+        let pin = |(image, place)| self.pin_image(image, place, old, locking);
+        let references: BTreeMap<_, _> = self.recipe.references().collect();
+        lock.image.extend(parallel::map(references, CONNECTIONS, pin)?);
         if let Some(change) = old.changes_to(&lock).first() {
             locking.permit(format_args!("it and the recipe differ on {}", change.name), None)?;
         }
@@ -182,7 +201,10 @@ impl Sources<'_> {
                 // A new version under the old hash would be served from the store, unnoticed.
                 if old.download.iter().any(|pin| pin.sha256 == *sha256 && pin.url != *url) {
                     let found = self.fetch_unpinned(url, place, afresh)?;
-                    ensure!(found == *sha256, wrong_hash(url.as_str(), place, found, *sha256));
+                    if found != *sha256 {
+                        let error = WrongHash { found, pinned: *sha256 }.error(IF_TRUSTED);
+                        return Err(cannot_fetch(url.as_str()).at(place).around(error));
+                    }
                 }
                 *sha256
             }
@@ -212,19 +234,34 @@ impl Sources<'_> {
         }
     }
 
-    /// Stores whatever `url` holds. Unless `afresh`, what any recipe last got from it will do.
+    /// Stores whatever `url` holds.
     fn fetch_unpinned(&self, url: &WebUrl, place: &Place, afresh: bool) -> Result<Digest> {
-        let key = Digest::of_value(&("url", url));
+        let name = url.as_str();
+        self.unpinned(name, afresh, |partial| {
+            let expected = Expected { name, sha256: None, max_size: None };
+            let digest = self.ask_mirrors(name, place, |url| {
+                web::download(expected, partial, |headers| self.network.web.get(url, headers))
+            })?;
+            self.store.admit(partial, &digest).map(|()| digest)
+        })
+    }
+
+    /// The download that `name` stands for, which `fetch` stores by way of a given file. Unless
+    /// `afresh`, what any recipe last got for that name will do.
+    pub(super) fn unpinned(
+        &self,
+        name: &str,
+        afresh: bool,
+        fetch: impl FnOnce(&Path) -> Result<Digest>,
+    ) -> Result<Digest> {
+        let key = Digest::of_value(&("url", name));
         let _claim = self.store.claim(&key)?;
         let known = self.store.recall(&key).filter(|digest| !afresh && self.store.has(digest));
         if let Some(digest) = known {
             return Ok(digest);
         }
-        self.need_network(format_args!("lock {url}"))?;
-        let partial = self.store.path(Shelf::Partial, &key);
-        let digest = complete(url, place, &partial, false)?;
-        self.store.admit(&partial, &digest)?;
-        self.store.remember(&key, &digest)?;
-        Ok(digest)
+        self.need_network(format_args!("lock {name}"))?;
+        let digest = fetch(&self.store.path(Shelf::Partial, &key))?;
+        self.store.remember(&key, &digest).map(|()| digest)
     }
 }

@@ -112,6 +112,12 @@ impl Store {
         Ok(fs_err::rename(file, self.path(Shelf::Downloads, digest))?)
     }
 
+    pub fn add(&self, bytes: &[u8]) -> Result<Digest> {
+        let (mut file, digest) = (self.scratch_file()?, Digest::of(bytes));
+        file.write_all(bytes)?;
+        self.admit(file.path(), &digest).map(|()| digest)
+    }
+
     /// Waits until no other thread or process is making the entry `key`.
     pub fn claim(&self, key: &Digest) -> Result<Claim> {
         let path = self.shelf(Shelf::Claims).join(key.to_string());

@@ -2,15 +2,17 @@
 
 use std::cmp::Reverse;
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 
+use super::baked::Blobs;
 use super::derive::{self, Package};
 use super::part::{Part, Planner, Rule};
 use super::step::Steps;
 use super::{Inode, Node, Supplier, SupplierKind, Tree, baked, lint};
 use crate::digest::Digest;
 use crate::lock::Lock;
-use crate::recipe::{Contents, ImageBody, ImageName, Patterns, Recipe};
+use crate::problem::Problem;
+use crate::recipe::{Contents, Image, ImageBody, ImageName, Located, Patterns, Recipe};
 use crate::store::Store;
 use crate::unpack::local::Listings;
 use crate::{parallel, progress};
@@ -27,7 +29,7 @@ pub struct Assembly {
     pub root: Tree,
     /// Those of the root, and of the assembled images.
     pub packages: Vec<Package>,
-    /// The digest of each baked image's manifest.
+    /// The digest of each baked image's index or manifest.
     pub images: Vec<(ImageName, Digest)>,
 }
 
@@ -36,11 +38,13 @@ impl<'a> Assembler<'a> {
         let recipe = self.recipe;
         let image_removals = recipe.images.iter().map(|image| match &image.body {
             ImageBody::Assembled(contents, _) => Patterns::new(&contents.remove),
-            ImageBody::Archive(_) => Patterns::new(&[]),
+            ImageBody::Archive(_) | ImageBody::Ref(_) => Patterns::new(&[]),
         });
         let image_removals = image_removals.collect::<Result<Vec<_>>>()?;
         let removals = Patterns::new(&recipe.root.remove)?;
 
+        let mut base =
+            recipe.base.as_ref().map(|it| self.planner(&removals).base(it)).transpose()?;
         let mut root_parts = self.parts(None, &recipe.root, &removals)?;
         let mut image_parts = Vec::new();
         for (image, removals) in recipe.images.iter().zip(&image_removals) {
@@ -51,11 +55,15 @@ impl<'a> Assembler<'a> {
                 ImageBody::Archive(origin) => {
                     vec![self.planner(removals).whole_archive(origin, &image.place)?]
                 }
+                ImageBody::Ref(reference) => {
+                    vec![self.planner(removals).blobs(reference, &image.place)?]
+                }
             });
         }
-        self.unpack(root_parts.iter_mut().chain(image_parts.iter_mut().flatten()).collect())?;
+        let parts = base.iter_mut().chain(&mut root_parts).chain(image_parts.iter_mut().flatten());
+        self.unpack(parts.collect())?;
 
-        let (mut root, mut packages) = place(&root_parts)?;
+        let (mut root, packages) = place(flatten(base, &removals)?, &root_parts)?;
         derive::system(&mut root, &packages, &recipe.root, recipe, true)?;
         self.finish(&mut root, &removals)?;
         if steps.run_all(&mut root, recipe, &packages, self.store)? {
@@ -66,24 +74,38 @@ impl<'a> Assembler<'a> {
         let jobs = recipe.images.iter().zip(&image_parts).zip(&image_removals);
         let images =
             parallel::map(jobs, rayon::current_num_threads(), |((image, parts), removals)| {
-                let (mut tree, packages) = place(parts)?;
-                let blobs = match &image.body {
-                    ImageBody::Archive(_) => baked::from_archive(&tree, image, recipe.arch)?,
-                    ImageBody::Assembled(contents, process) => {
-                        derive::system(&mut tree, &packages, contents, recipe, false)?;
-                        self.finish(&mut tree, removals)?;
-                        lint::check_container(&tree, image, process, recipe)?;
-                        baked::from_tree(&tree, process, recipe.arch, self.store)?
-                    }
-                };
+                let (blobs, packages) = self.bake(image, parts, removals)?;
                 Ok(((image, blobs), packages))
             })?;
         let (images, image_packages): (Vec<_>, Vec<_>) = images.into_iter().unzip();
-        packages.extend(image_packages.into_iter().flatten());
+        let packages = packages.into_iter().chain(image_packages.into_iter().flatten()).collect();
         Ok(Assembly { images: baked::add_layout(&mut root, images)?, root, packages })
     }
 
-    fn planner(self, removals: &'a Patterns) -> Planner<'a> {
+    fn bake(
+        self,
+        image: &Located<Image>,
+        parts: &[Part],
+        removals: &Patterns,
+    ) -> Result<(Blobs, Vec<Package>)> {
+        let Self { recipe, store, .. } = self;
+        Ok(match &image.body {
+            ImageBody::Ref(_) => (baked::from_registry(&parts[0].packs)?, Vec::new()),
+            ImageBody::Archive(_) => {
+                let (archive, _) = place(Tree::default(), parts)?;
+                (baked::from_archive(&archive, image, recipe.arch)?, Vec::new())
+            }
+            ImageBody::Assembled(contents, process) => {
+                let (mut tree, packages) = place(Tree::default(), parts)?;
+                derive::system(&mut tree, &packages, contents, recipe, false)?;
+                self.finish(&mut tree, removals)?;
+                lint::check_container(&tree, image, process, recipe)?;
+                (baked::from_tree(&tree, process, recipe.arch, store)?, packages)
+            }
+        })
+    }
+
+    pub(super) fn planner(self, removals: &'a Patterns) -> Planner<'a> {
         Planner { lock: self.lock, listings: self.listings, removals }
     }
 
@@ -124,38 +146,42 @@ impl<'a> Assembler<'a> {
         Ok(())
     }
 
-    /// Brings the indexes up to date, and applies `remove` to what no input supplied.
+    /// Brings the indexes up to date, and applies `remove` to them too.
     fn finish(self, tree: &mut Tree, removals: &Patterns) -> Result<()> {
         derive::indexes(tree, self.recipe.arch)?;
-        let is_removed = |path: &str, node: &Node| {
-            let is_input =
-                matches!(node.supplier.kind, SupplierKind::File(_) | SupplierKind::Other);
-            !is_input && removals.remove(path, 0)
-        };
-        let unwanted = tree.iter().filter(|(path, node)| {
-            let mut held = node.is_folder().then(|| tree.descendants(path)).into_iter().flatten();
-            is_removed(path, node) && held.all(|(path, node)| is_removed(path, node))
-        });
-        let unwanted: Vec<_> = unwanted.map(|(path, _)| path.clone()).collect();
-        unwanted.iter().for_each(|path| tree.remove(path));
+        prune(tree, removals);
         Ok(())
     }
 }
 
-fn place(parts: &[Part]) -> Result<(Tree, Vec<Package>)> {
+/// Applies `remove` to all but the recipe's own entries, which were sifted as they were placed.
+fn prune(tree: &mut Tree, removals: &Patterns) {
+    let is_removed = |path: &str, node: &Node| {
+        let is_input = matches!(node.supplier.kind, SupplierKind::File(_) | SupplierKind::Other);
+        !is_input && removals.remove(path, 0)
+    };
+    let unwanted = tree.iter().filter(|(path, node)| {
+        let mut held = node.is_folder().then(|| tree.descendants(path)).into_iter().flatten();
+        is_removed(path, node) && held.all(|(path, node)| is_removed(path, node))
+    });
+    let unwanted: Vec<_> = unwanted.map(|(path, _)| path.clone()).collect();
+    unwanted.iter().for_each(|path| tree.remove(path));
+}
+
+fn flatten(base: Option<Part>, removals: &Patterns) -> Result<Tree> {
+    let (mut tree, _) = place(Tree::default(), base.as_slice())?;
+    prune(&mut tree, removals);
+    Ok(tree)
+}
+
+fn place(mut tree: Tree, parts: &[Part]) -> Result<(Tree, Vec<Package>)> {
     let packages = parts.iter().filter_map(|part| match part.rule {
         Rule::Package(pin) => Some(Package::read(&part.packs[0], pin.sha256, &part.supplier)),
         _ => None,
     });
     let packages = packages.collect::<Result<Vec<_>>>()?;
-    let mut tree = Tree::default();
     if !packages.is_empty() {
-        // Debian's packages count on these, whether or not base-files is among them.
-        let supplier = Supplier::derived("merged /usr");
-        for name in crate::path::MERGED {
-            tree.put(&format!("/usr/{name}"), Inode::folder(), &supplier)?;
-            tree.put(&format!("/{name}"), Inode::symlink(format!("usr/{name}")), &supplier)?;
-        }
+        merge_usr(&mut tree)?;
     }
     let package =
         |supplier: &Supplier| packages.iter().find(|it| it.supplier.name == supplier.name);
@@ -164,4 +190,21 @@ fn place(parts: &[Part]) -> Result<(Tree, Vec<Package>)> {
     };
     parts.iter().try_for_each(|part| part.place(&mut tree, &replaces))?;
     Ok((tree, packages))
+}
+
+/// Debian's packages count on these links, whether or not base-files is among them.
+fn merge_usr(tree: &mut Tree) -> Result<()> {
+    let supplier = Supplier::derived("merged /usr");
+    for name in crate::path::MERGED {
+        let (link, folder) = (format!("/{name}"), format!("/usr/{name}"));
+        tree.put_new(&folder, Inode::folder(), &supplier)?;
+        tree.put_new(&link, Inode::symlink(&folder[1..]), &supplier)?;
+        ensure!(
+            tree.resolve(&link)? == tree.resolve(&folder)?,
+            Problem::new(format!("Debian's packages need {link} to be a link to {folder}"))
+                .at(tree.get(&link).and_then(|node| node.supplier.place.as_ref()))
+                .hint("use a base with a merged /usr, or add no packages to it")
+        );
+    }
+    Ok(())
 }

@@ -2,38 +2,32 @@
 
 use anyhow::{Context, Result, bail, ensure};
 use kimg_firstboot::layout::{BAKED_IMAGES, IMAGE_NAME};
-use oci_spec::image::{Descriptor, ImageIndex, ImageManifest};
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 
-use super::{Inode, Supplier, SupplierKind, Tree, oci, tar};
-use crate::content::Content;
+use super::{Inode, Supplier, SupplierKind, Tree, epoch_text, tar};
+use crate::content::{Content, Pack};
 use crate::digest::Digest;
+use crate::oci::{self, Descriptor, Document, MAX_DOCUMENT};
 use crate::recipe::{Arch, Image, ImageName, Located, Process};
 use crate::store::Store;
 use crate::unpack;
 
-const MAX_DOCUMENT: u64 = 4 << 20;
-
+/// An image as it came, so that each of its digests still names it. Of an index's images, only
+/// the node's own is there.
 pub struct Blobs {
-    media_type: String,
-    manifest: Content,
-    config: Content,
-    layers: Vec<Content>,
+    /// Its index if it has one, else its manifest.
+    top: Content,
+    others: Vec<Content>,
 }
 
 impl Blobs {
     fn new(config: Content, layers: Vec<(String, Content)>) -> Result<Self> {
         let descriptors = layers.iter().map(|(media_type, layer)| describe(media_type, layer));
         let manifest = oci::manifest(describe(oci::CONFIG, &config), descriptors.collect());
-        let layers = layers.into_iter().map(|(_, layer)| layer).collect();
-        Ok(Self {
-            media_type: oci::MANIFEST.into(),
-            manifest: Content::new(manifest)?,
-            config,
-            layers,
-        })
+        let others = layers.into_iter().map(|(_, layer)| layer).chain([config]).collect();
+        Ok(Self { top: Content::new(manifest)?, others })
     }
 }
 
@@ -48,68 +42,47 @@ pub fn from_tree(tree: &Tree, process: &Process, arch: Arch, store: &Store) -> R
         unpack::add_single_file(pack, tar::reader(tree))
     })?;
     let (_, layer) = pack.contents().next().context("the layer's pack is empty")?;
-    let config = Content::new(oci::config(arch, process, &[layer.digest()]))?;
+    let config = Content::new(oci::config(arch, process, &epoch_text(), &[layer.digest()]))?;
     Blobs::new(config, vec![(oci::LAYER.into(), layer)])
+}
+
+/// Each pack holds one blob, and the first one the top.
+pub fn from_registry(packs: &[Pack]) -> Result<Blobs> {
+    let mut blobs = packs.iter().flat_map(Pack::contents).map(|(_, blob)| blob);
+    Ok(Blobs { top: blobs.next().context("the image has no manifest")?, others: blobs.collect() })
 }
 
 /// Takes `image` from an unpacked OCI layout or `docker save` archive.
 pub fn from_archive(archive: &Tree, image: &Located<Image>, arch: Arch) -> Result<Blobs> {
-    let read = || {
-        let blobs = match (archive.file("/index.json"), archive.file("/manifest.json")) {
-            (Some(index), _) => from_layout(archive, index, &image.name, arch)?,
-            (None, Some(list)) => from_docker_save(archive, list, &image.name)?,
-            (None, None) => bail!("it has neither index.json nor manifest.json"),
-        };
-        let found = &parse::<Value>(&blobs.config)?["architecture"];
-        let wanted = arch.names().debian;
-        ensure!(found == wanted, "the image is for {found}, and the recipe for {wanted}");
-        Ok(blobs)
+    let read = || match (archive.file("/index.json"), archive.file("/manifest.json")) {
+        (Some(index), _) => from_layout(archive, index, &image.name, arch),
+        (None, Some(list)) => from_docker_save(archive, list, &image.name, arch),
+        (None, None) => bail!("it has neither index.json nor manifest.json"),
     };
     let hint = "make the archive with `skopeo copy … oci-archive:FILE` or `docker save`";
     read().with_context(|| image.problem(format!("cannot bake {}", image.name)).hint(hint))
 }
 
 fn from_layout(archive: &Tree, index: &Content, name: &ImageName, arch: Arch) -> Result<Blobs> {
-    let blob = |descriptor: &Descriptor| {
-        let digest: Digest = descriptor.digest().as_ref().parse()?;
-        let blob = archive.file(&oci::blob_path(&digest));
+    let blob = |digest: &Digest| {
+        let blob = archive.file(&oci::blob_path(digest));
         let blob = blob.with_context(|| format!("it lacks the blob {digest}"))?;
-        let is_whole = (blob.digest(), blob.size()) == (digest, descriptor.size());
-        ensure!(is_whole, "its blob {digest} is damaged");
+        ensure!(blob.digest() == *digest, "its blob {digest} is damaged");
         Ok(blob.clone())
     };
-    let for_this_arch = |index: &Content| -> Result<Vec<Descriptor>> {
-        let mut manifests = parse::<ImageIndex>(index)?.manifests().clone();
-        manifests.retain(|manifest| {
-            let mut platform = manifest.platform().iter();
-            platform.all(|it| {
-                format!("{}/{}", it.os(), it.architecture())
-                    == format!("linux/{}", arch.names().debian)
-            })
-        });
-        Ok(manifests)
+    let names = |entry: &Descriptor| {
+        let annotations = entry.annotations.iter();
+        let names = annotations.flat_map(|all| [all.get(IMAGE_NAME), all.get(oci::REF_NAME)]);
+        names.flatten().cloned().collect()
     };
-    let names = |manifest: &Descriptor| {
-        let annotations = manifest.annotations().iter();
-        annotations
-            .flat_map(|all| [all.get(IMAGE_NAME), all.get(oci::REF_NAME)])
-            .flatten()
-            .cloned()
-            .collect()
-    };
-    let mut chosen = choose(for_this_arch(index)?, name, names)?;
-    while ["index", "list"].iter().any(|word| chosen.media_type().as_ref().contains(word)) {
-        let manifests = for_this_arch(&blob(&chosen)?)?.into_iter();
-        chosen = { manifests }.next().context("it has no image for the recipe's `arch`")?;
-    }
-    let manifest = blob(&chosen)?;
-    let parsed: ImageManifest = parse(&manifest)?;
-    let layers = parsed.layers().iter().map(blob).collect::<Result<_>>()?;
-    let media_type = chosen.media_type().to_string();
-    Ok(Blobs { media_type, manifest, config: blob(parsed.config())?, layers })
+    let top = choose(parse::<Document>(index)?.entries_for(arch)?, name, names)?.digest;
+    let image = oci::Image::select(top, arch, |_, digest| document(&blob(digest)?))?;
+    let layers = image.layers.iter().map(|layer| layer.digest);
+    let others = layers.chain([image.manifest, image.config]).map(|digest| blob(&digest));
+    Ok(Blobs { top: blob(&top)?, others: others.collect::<Result<_>>()? })
 }
 
-fn from_docker_save(archive: &Tree, list: &Content, name: &ImageName) -> Result<Blobs> {
+fn from_docker_save(archive: &Tree, list: &Content, name: &ImageName, arch: Arch) -> Result<Blobs> {
     #[derive(Deserialize)]
     #[serde(rename_all = "PascalCase")]
     struct Saved {
@@ -121,6 +94,7 @@ fn from_docker_save(archive: &Tree, list: &Content, name: &ImageName) -> Result<
         |path: &String| archive.file(path).cloned().with_context(|| format!("it lacks {path}"));
     let saved = choose(parse(list)?, name, |it: &Saved| it.repo_tags.clone().unwrap_or_default())?;
     let config = file(&saved.config)?;
+    oci::check_platform(&document(&config)?, arch)?;
     let plain_digests = parse::<Value>(&config)?["rootfs"]["diff_ids"].take();
     let layers = saved.layers.iter().enumerate().map(|(index, path)| {
         let (layer, mut magic) = (file(path)?, [0; 2]);
@@ -138,7 +112,7 @@ fn from_docker_save(archive: &Tree, list: &Content, name: &ImageName) -> Result<
 
 /// The only image, or else the one that has `name` or its tag among its names.
 fn choose<T>(mut images: Vec<T>, name: &ImageName, names: impl Fn(&T) -> Vec<String>) -> Result<T> {
-    ensure!(!images.is_empty(), "it has no image for the recipe's `arch`");
+    ensure!(!images.is_empty(), "it holds no image");
     let is_name = |other: String| {
         name.ends_with(&format!(":{other}"))
             || ImageName::try_from(other).is_ok_and(|it| it == *name)
@@ -155,9 +129,13 @@ fn choose<T>(mut images: Vec<T>, name: &ImageName, names: impl Fn(&T) -> Vec<Str
     }
 }
 
-fn parse<T: DeserializeOwned>(document: &Content) -> Result<T> {
-    ensure!(document.size() <= MAX_DOCUMENT, "one of its JSON documents is over 4 MiB");
-    Ok(serde_json::from_slice(&document.bytes()?)?)
+fn document(file: &Content) -> Result<Vec<u8>> {
+    ensure!(file.size() <= MAX_DOCUMENT, "one of its JSON documents is over 4 MiB");
+    Ok(file.bytes()?)
+}
+
+fn parse<T: DeserializeOwned>(file: &Content) -> Result<T> {
+    oci::parse(&document(file)?)
 }
 
 /// Returns each image's name and digest.
@@ -166,14 +144,14 @@ pub fn add_layout(
     images: Vec<(&Located<Image>, Blobs)>,
 ) -> Result<Vec<(ImageName, Digest)>> {
     let (mut entries, mut digests) = (Vec::new(), Vec::new());
-    for (image, Blobs { media_type, manifest, config, layers }) in images {
-        let mut entry = describe(&media_type, &manifest);
+    for (image, Blobs { top, others }) in images {
+        let mut entry = describe(parse::<Document>(&top)?.media_type(), &top);
         entry["annotations"] = json!({ IMAGE_NAME: image.name, oci::REF_NAME: image.name });
         entries.push(entry);
-        digests.push((image.name.clone(), manifest.digest()));
+        digests.push((image.name.clone(), top.digest()));
         let name = format!("image {}", image.name);
         let supplier = Supplier::new(name, Some(&image.place), SupplierKind::Other);
-        for blob in [manifest, config].into_iter().chain(layers) {
+        for blob in [top].into_iter().chain(others) {
             let path = format!("{BAKED_IMAGES}/{}", oci::blob_path(&blob.digest()));
             root.put_new(&path, Inode::holding(blob), &supplier)?;
         }

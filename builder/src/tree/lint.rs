@@ -6,7 +6,7 @@ use anyhow::{Result, bail};
 
 use super::derive::units::{Scope, Unit};
 use super::derive::{Accounts, libraries};
-use super::{Node, Tree};
+use super::{Node, SupplierKind, Tree};
 use crate::content::{Linkage, Role};
 use crate::path::ImagePath;
 use crate::problem::Problem;
@@ -61,7 +61,9 @@ pub fn check_container(
 
 impl<'a> Lints<'a> {
     fn of_files(tree: &'a Tree, recipe: &'a Recipe) -> Result<Self> {
-        let library_folders = libraries::folders(tree, recipe.arch)?;
+        let mut library_folders = libraries::folders(tree, recipe.arch)?;
+        // Where the loaders of other distributions look.
+        library_folders.extend(recipe.base.as_ref().map(|_| "/usr/lib64".to_owned()));
         let mut lints = Self { tree, recipe, library_folders, findings: BTreeSet::new() };
         for (path, node) in tree.iter() {
             let flaws = lints.file_flaws(path, node)?;
@@ -84,6 +86,7 @@ impl<'a> Lints<'a> {
                     .into_iter()
                     .collect()
             }
+            _ if node.supplier.kind == SupplierKind::Base => Vec::new(),
             Role::Elf(linkage) if is_program || linkage.soname.is_some() => {
                 self.linkage_flaws(path, linkage, node.supplier.is_the_recipe())
             }

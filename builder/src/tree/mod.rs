@@ -5,11 +5,12 @@ mod assemble;
 mod baked;
 mod derive;
 pub mod export;
+pub mod layer;
 mod lint;
 pub mod listing;
-pub mod oci;
 mod part;
 mod place;
+mod sources;
 pub mod step;
 pub mod tar;
 
@@ -74,6 +75,8 @@ pub struct Supplier {
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum SupplierKind {
+    /// The image that the root starts from.
+    Base,
     Package,
     /// Worked out by kimg from the rest of the tree.
     Derived,
@@ -93,7 +96,7 @@ impl Supplier {
     }
 
     pub fn is_the_recipe(&self) -> bool {
-        !matches!(self.kind, SupplierKind::Package | SupplierKind::Derived)
+        !matches!(self.kind, SupplierKind::Base | SupplierKind::Package | SupplierKind::Derived)
     }
 }
 
@@ -259,6 +262,31 @@ impl Tree {
             return Ok(());
         }
         self.put(path, inode, &Supplier::derived(what))
+    }
+
+    /// Like [`Self::put_derived`], for a setting that the base image's maker may have chosen.
+    pub fn put_default(&mut self, path: &str, inode: Inode, what: &str) -> Result<()> {
+        if self.is_from_base(path) { Ok(()) } else { self.put_derived(path, inode, what) }
+    }
+
+    pub fn is_from_base(&self, path: &str) -> bool {
+        self.get(path).is_some_and(|node| node.supplier.kind == SupplierKind::Base)
+    }
+
+    /// A tree for each key, in their order, with the paths of that key and the folders above them.
+    pub fn divide<'a, K: Ord>(
+        &'a self,
+        mut key: impl FnMut(&'a ImagePath, &'a Node) -> K,
+    ) -> Vec<Self> {
+        let mut parts = BTreeMap::<K, BTreeMap<_, _>>::new();
+        for (path, node) in self.iter() {
+            let nodes = parts.entry(key(path, node)).or_default();
+            let folders = path.ancestors().take_while(|folder| !nodes.contains_key(*folder));
+            let folders: Vec<_> = folders.filter_map(|it| self.nodes.get_key_value(it)).collect();
+            let added = folders.into_iter().chain([(path, node)]);
+            nodes.extend(added.map(|(path, node)| (path.clone(), node.clone())));
+        }
+        parts.into_values().map(|nodes| Self { nodes }).collect()
     }
 
     /// Changes the inode at `path`, if there is one, under all its names.

@@ -9,7 +9,7 @@ use crate::content::{Entry, Pack};
 use crate::lock::{self, Lock};
 use crate::path::ImagePath;
 use crate::problem::{Place, Problem};
-use crate::recipe::{Archive, Body, File, Located, Origin, Patterns};
+use crate::recipe::{Archive, Body, File, ImageName, Located, Origin, Patterns};
 use crate::store::Store;
 use crate::unpack::local::{self, Listings};
 use crate::unpack::{CONTROL, Input, Packaging};
@@ -30,6 +30,8 @@ pub enum Rule<'a> {
     File(&'a Located<File>),
     /// Everything, where it is.
     Whole,
+    /// Everything, each pack over the one before.
+    Layers,
 }
 
 /// Finds the bytes behind a recipe's entries.
@@ -70,6 +72,26 @@ impl<'a> Planner<'a> {
         Ok(self.part(supplier, Rule::Whole, self.inputs(origin, Packaging::Archive)?))
     }
 
+    pub fn base(self, base: &Located<ImageName>) -> Result<Part<'a>> {
+        let name = format!("base {}", base.value);
+        let supplier = Supplier::new(name, Some(&base.place), SupplierKind::Base);
+        let layers = self.image(base)?.layer.iter();
+        let inputs = layers.map(|layer| Input::Download(layer.sha256, Packaging::Layer));
+        Ok(self.part(supplier, Rule::Layers, inputs.collect()))
+    }
+
+    /// Its documents and layers as they are, in the order of [`lock::Image::pins`].
+    pub fn blobs(self, image: &ImageName, place: &Place) -> Result<Part<'a>> {
+        let supplier = Supplier::new(format!("image {image}"), Some(place), SupplierKind::Other);
+        let pins = self.image(image)?.pins();
+        let inputs = pins.map(|(_, pin)| Input::Download(pin.sha256, Packaging::None));
+        Ok(self.part(supplier, Rule::Whole, inputs.collect()))
+    }
+
+    fn image(self, reference: &ImageName) -> Result<&'a lock::Image> {
+        self.lock.image(reference).with_context(|| format!("the lock lacks {reference}"))
+    }
+
     fn part(self, supplier: Arc<Supplier>, rule: Rule<'a>, inputs: Vec<Input<'a>>) -> Part<'a> {
         Part { supplier, rule, inputs, packs: Vec::new(), removals: self.removals }
     }
@@ -96,7 +118,7 @@ impl<'a> Planner<'a> {
 impl Part<'_> {
     pub fn rank(&self) -> usize {
         match &self.rule {
-            Rule::Package(_) | Rule::Whole => 0,
+            Rule::Package(_) | Rule::Whole | Rule::Layers => 0,
             Rule::Archive(archive, _) => archive.rank,
             Rule::File(file) => file.rank,
         }
@@ -105,7 +127,7 @@ impl Part<'_> {
     /// Whether it takes paths from the other entries of its recipe, and so comes after them.
     pub fn replaces(&self) -> bool {
         match &self.rule {
-            Rule::Package(_) | Rule::Whole => false,
+            Rule::Package(_) | Rule::Whole | Rule::Layers => false,
             Rule::Archive(archive, _) => archive.replace,
             Rule::File(file) => file.replace,
         }
@@ -115,7 +137,7 @@ impl Part<'_> {
     pub fn target(&self, entry: &Entry) -> Result<Option<(ImagePath, bool)>> {
         let path = &entry.path;
         let (target, is_included) = match &self.rule {
-            Rule::Whole => return Ok(Some((path.clone(), true))),
+            Rule::Whole | Rule::Layers => return Ok(Some((path.clone(), true))),
             Rule::Package(_) if path.is_within(CONTROL) => return Ok(None),
             Rule::Package(_) => (path.clone(), true),
             Rule::File(file) => (file.path.join(path)?, true),

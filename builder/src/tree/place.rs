@@ -6,7 +6,7 @@ use std::sync::Arc;
 use anyhow::{Context, Result, bail, ensure};
 
 use super::part::{Part, Rule};
-use super::{Inode, Kind, Node, Supplier, SupplierKind, Tree, clash};
+use super::{Inode, Kind, Node, Supplier, SupplierKind, Tree, clash, layer};
 use crate::content::{Entry, EntryKind, Pack};
 use crate::path::ImagePath;
 use crate::problem::Problem;
@@ -26,7 +26,10 @@ impl Part<'_> {
                 let inode = self.adjust(inode, &ImagePath::root());
                 return self.claim(tree, &target, Arc::new(inode), replaces);
             }
-            self.packs.iter().try_for_each(|pack| self.place_pack(pack, tree, replaces))
+            self.packs.iter().try_for_each(|pack| match self.rule {
+                Rule::Layers => layer::apply(tree, pack, &self.supplier),
+                _ => self.place_pack(pack, tree, replaces),
+            })
         };
         place().map_err(|error| self.blame(error))
     }
@@ -137,7 +140,7 @@ impl Part<'_> {
 
     fn overrides(&self, path: &ImagePath, old: &Node) -> bool {
         match self.rule {
-            _ if self.replaces() => true,
+            _ if self.replaces() || old.supplier.kind == SupplierKind::Base => true,
             Rule::File(file) if !old.is_folder() => match old.supplier.kind {
                 SupplierKind::Package => path.is_within("/etc"),
                 SupplierKind::File(rank) => rank < file.rank,

@@ -3,6 +3,7 @@
 
 use std::collections::BTreeMap;
 use std::io::{self, Cursor};
+use std::iter::successors;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
@@ -51,9 +52,9 @@ impl Listings {
         let mut listings = BTreeMap::new();
         for (origin, place) in recipe.origins() {
             let Origin::Source(source) = origin else { continue };
-            let members = match source {
-                LocalPath::Disk(path) => list_disk(&recipe.folder.join(path), written),
-                LocalPath::Builtin(name) => list_builtin(name),
+            let members = match recipe.home.locate(source)? {
+                LocalPath::Disk(path) => list_disk(&path, written),
+                LocalPath::Builtin(name) => list_builtin(&name),
             };
             let problem = || {
                 let hint = "check the path, which starts at the recipe that names it";
@@ -70,13 +71,15 @@ impl Listings {
 }
 
 fn list_builtin(name: &str) -> Result<Vec<Member>> {
-    let member = |(rest, bytes)| {
-        let kind = Kind::Builtin { name: name.to_owned(), bytes };
-        Ok(Member { path: ImagePath::new(rest)?, kind })
-    };
-    let members = builtin::under(name).map(member).collect::<Result<Vec<_>>>()?;
+    let mut members = BTreeMap::new();
+    for (rest, bytes) in builtin::under(name) {
+        let path = ImagePath::new(rest)?;
+        // As a copy on disk would have them.
+        members.extend(successors(path.parent(), ImagePath::parent).map(|it| (it, Kind::Folder)));
+        members.insert(path, Kind::Builtin { name: name.to_owned(), bytes });
+    }
     ensure!(!members.is_empty(), "kimg carries no such file");
-    Ok(members)
+    Ok(members.into_iter().map(|(path, kind)| Member { path, kind }).collect())
 }
 
 fn list_disk(source: &Path, written: &[PathBuf]) -> Result<Vec<Member>> {

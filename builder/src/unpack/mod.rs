@@ -1,17 +1,19 @@
 //! Turns inputs into packs, in one streaming pass each, and finds the packs made before.
 
+mod allowance;
 mod archive;
 pub mod local;
 mod tar;
 
 use std::collections::HashSet;
-use std::io::{BufReader, Cursor, Read, Seek};
+use std::io::{BufReader, Cursor, Read, Seek, SeekFrom};
 
 use anyhow::Result;
 pub use archive::CONTROL;
 use serde::Serialize;
 
-use crate::content::{Entry, EntryKind, Pack, PackWriter};
+use self::allowance::Allowance;
+use crate::content::{Entry, EntryKind, Pack, PackWriter, decompressed};
 use crate::digest::Digest;
 use crate::path::ImagePath;
 use crate::store::{Shelf, Store};
@@ -32,6 +34,8 @@ pub enum Packaging {
     Archive,
     Conda,
     Debian,
+    /// Of an image.
+    Layer,
 }
 
 impl Input<'_> {
@@ -62,13 +66,17 @@ impl ReadSeek for std::fs::File {}
 impl ReadSeek for Cursor<&[u8]> {}
 impl ReadSeek for &mut dyn ReadSeek {}
 
-fn read(file: impl ReadSeek, packaging: Packaging, pack: &mut PackWriter) -> Result<()> {
+fn read(mut file: impl ReadSeek, packaging: Packaging, pack: &mut PackWriter) -> Result<()> {
+    let allowance = &Allowance::for_archive_of(file.seek(SeekFrom::End(0))?);
+    file.rewind()?;
     let file = BufReader::with_capacity(128 << 10, file);
     match packaging {
         Packaging::None => add_single_file(pack, file),
-        Packaging::Archive => archive::read(file, pack),
-        Packaging::Conda => archive::read_conda(file, pack),
-        Packaging::Debian => archive::read_deb(file, pack),
+        Packaging::Archive => archive::read(file, allowance, pack),
+        Packaging::Conda => archive::read_conda(file, allowance, pack),
+        Packaging::Debian => archive::read_deb(file, allowance, pack),
+        // Its digest shows that it is whole, and some tools write no end mark.
+        Packaging::Layer => tar::read(decompressed(file)?, &ImagePath::root(), allowance, pack),
     }
 }
 

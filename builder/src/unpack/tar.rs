@@ -6,29 +6,40 @@ use std::io::{self, Read};
 use anyhow::{Context, Result, bail, ensure};
 use tar::EntryType;
 
+use super::allowance::Allowance;
 use crate::content::{Entry, EntryKind, PackWriter, is_kept_xattr};
 use crate::path::ImagePath;
 
-pub fn read(stream: impl Read, folder: &ImagePath, pack: &mut PackWriter) -> Result<()> {
-    // A hard link may name another one; this leads from each to the file.
+pub fn read(
+    stream: impl Read,
+    folder: &ImagePath,
+    allowance: &Allowance,
+    pack: &mut PackWriter,
+) -> Result<()> {
+    // A hard link may name another one; this leads from each name to the file.
     let mut targets = HashMap::new();
-    for member in tar::Archive::new(stream).entries()? {
+    for member in tar::Archive::new(allowance.meter(stream)).entries()? {
         let mut member = member?;
         let path = folder.join(&text(&member.path_bytes())?)?;
         let link = text(&member.link_name_bytes().unwrap_or_default())?;
         let header = member.header().clone();
+        allowance.expect(member.size()).with_context(|| path.to_string())?;
+        if header.entry_type().is_gnu_sparse() {
+            allowance.spend(member.size())?;
+        }
         let device = |number: io::Result<Option<u32>>| number.map(Option::unwrap_or_default);
         let kind = match header.entry_type() {
             EntryType::Regular | EntryType::Continuous | EntryType::GNUSparse => {
+                targets.insert(path.clone(), path.clone());
                 EntryKind::File(None)
             }
             EntryType::Directory => EntryKind::Folder,
             EntryType::Symlink => EntryKind::Symlink(link),
             EntryType::Link => {
                 let named = folder.join(&link).with_context(|| format!("the hard link {path}"))?;
-                let target = targets.get(&named).cloned().unwrap_or(named);
-                targets.insert(path.clone(), target.clone());
-                EntryKind::HardLink(target)
+                let file = targets.get(&named).cloned();
+                targets.extend(file.clone().map(|file| (path.clone(), file)));
+                EntryKind::HardLink(file.unwrap_or(named))
             }
             EntryType::Char => EntryKind::CharDevice(
                 device(header.device_major())?,

@@ -17,7 +17,7 @@ pub fn bundle(tree: &mut Tree) -> Result<()> {
     if !offered.is_empty() {
         let all: String =
             offered.iter().map(|path| format!("{}\n", &path[DEBIANS.len() + 1..])).collect();
-        tree.put_derived(SELECTION, Inode::file(all)?, "CA bundle")?;
+        tree.put_default(SELECTION, Inode::file(all)?, "CA bundle")?;
     }
     let selection = tree.text(SELECTION)?.unwrap_or_default();
     let selected = selection.lines().map(|name| format!("{DEBIANS}/{}", name.trim()));

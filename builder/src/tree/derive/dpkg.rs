@@ -89,8 +89,8 @@ impl Package {
 }
 
 pub fn record(tree: &mut Tree, packages: &[Package], recipe: &Recipe) -> Result<()> {
+    let mut status = status_of_base(tree, packages)?;
     let mut put = |path: &str, inode| tree.put_derived(path, inode, "dpkg database");
-    let mut status = String::new();
     for package in packages {
         let (first, rest) = package.control.trim().split_once('\n').unwrap_or_default();
         status += &format!("{first}\nStatus: install ok installed\n{rest}\n\n");
@@ -109,4 +109,15 @@ pub fn record(tree: &mut Tree, packages: &[Package], recipe: &Recipe) -> Result<
         put(&format!("{DATABASE}/info/format"), Inode::file("1\n")?)?;
     }
     Ok(())
+}
+
+/// The base image's records, but for the packages that the recipe brings anew.
+fn status_of_base(tree: &Tree, packages: &[Package]) -> Result<String> {
+    let path = format!("{DATABASE}/status");
+    let text = tree.text(&path)?.filter(|_| tree.is_from_base(&path)).unwrap_or_default();
+    let is_kept = |record: &&str| {
+        let name = record.lines().find_map(|line| line.strip_prefix("Package: "));
+        name.is_some_and(|name| packages.iter().all(|package| package.name != name))
+    };
+    Ok(text.split("\n\n").filter(is_kept).flat_map(|record| [record.trim(), "\n\n"]).collect())
 }

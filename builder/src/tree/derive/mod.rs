@@ -138,7 +138,7 @@ fn list_shells(tree: &mut Tree) -> Result<()> {
             }
         }
     }
-    tree.put_derived("/etc/shells", Inode::file(shells.concat())?, "shell list")
+    tree.put_default("/etc/shells", Inode::file(shells.concat())?, "shell list")
 }
 
 #[cfg(test)]

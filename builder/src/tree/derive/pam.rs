@@ -37,7 +37,7 @@ pub fn configure(tree: &mut Tree) -> Result<()> {
             let placeholder = format!("${placeholder}_{}\n", block.to_lowercase());
             text = text.replace(&placeholder, &stack(chosen, field, block == "Primary"));
         }
-        tree.put_derived(&format!("/etc/pam.d/common-{name}"), Inode::file(text)?, "PAM stack")?;
+        tree.put_default(&format!("/etc/pam.d/common-{name}"), Inode::file(text)?, "PAM stack")?;
     }
     Ok(())
 }

@@ -9,11 +9,11 @@ use std::time::SystemTime;
 
 use anyhow::{Context, Result, ensure};
 
-use super::WHITEOUT;
 use crate::content::{Entry, EntryKind, PackWriter, is_kept_xattr};
 use crate::digest::Digest;
 use crate::path::ImagePath;
 use crate::store::{Stamp, Store};
+use crate::tree::layer::WHITEOUT;
 use crate::tree::{EPOCH, Inode, Supplier, Tree, place};
 
 const CAPABILITY: &str = "security.capability";

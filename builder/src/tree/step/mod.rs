@@ -4,16 +4,13 @@
 mod changes;
 pub mod sandbox;
 
-use std::collections::HashMap;
 use std::io;
-use std::sync::Arc;
 
 use anyhow::{Result, bail};
 
 use super::derive::Package;
 use super::export::Fidelity;
-use super::{Inode, Supplier, SupplierKind, Tree, place, tar};
-use crate::content::EntryKind;
+use super::{Inode, Supplier, SupplierKind, Tree, layer, tar};
 use crate::digest::Digest;
 use crate::lock;
 use crate::problem::{Place, Problem};
@@ -22,9 +19,6 @@ use crate::recipe::Recipe;
 use crate::source::Locking;
 use crate::store::{Store, upkeep};
 use crate::unpack::{Input, Packaging};
-
-/// In a layer, marks the removal of the name that follows.
-const WHITEOUT: &str = ".wh.";
 
 pub struct Steps<'a> {
     old: &'a [lock::Step],
@@ -64,12 +58,8 @@ impl<'a> Steps<'a> {
         for command in scripts.chain(steps) {
             let pin = self.pin(&command, tree, store)?;
             let name = format!("step {}", command.name);
-            apply(
-                tree,
-                pin.sha256,
-                &Supplier::new(name, command.place, SupplierKind::Step),
-                store,
-            )?;
+            let pack = Input::Download(pin.sha256, Packaging::Layer).pack(store, &|_| true)?;
+            layer::apply(tree, &pack, &Supplier::new(name, command.place, SupplierKind::Step))?;
             self.pins.push(pin);
         }
         if self.pins != self.old {
@@ -134,29 +124,4 @@ fn run(command: &Command, tree: &Tree, store: &Store) -> Result<Digest> {
     let outcome = attempt();
     upkeep::remove(scratch.path())?;
     outcome
-}
-
-fn apply(tree: &mut Tree, layer: Digest, supplier: &Arc<Supplier>, store: &Store) -> Result<()> {
-    let pack = Input::Download(layer, Packaging::Archive).pack(store, &|_| true)?;
-    let mut inodes = HashMap::new();
-    for entry in &pack.entries {
-        let path = &entry.path;
-        let inode = match &entry.kind {
-            EntryKind::HardLink(file) => inodes.get(file).cloned(),
-            _ => place::inode(&pack, entry).map(Arc::new),
-        };
-        match (path.name().strip_prefix(WHITEOUT).zip(path.parent()), inode) {
-            (Some((name, folder)), _) => tree.remove(&folder.join(name)?),
-            (None, Some(inode)) => {
-                let folder = tree.get(path).filter(|old| old.is_folder());
-                let is_folder = matches!(entry.kind, EntryKind::Folder);
-                let supplier =
-                    folder.filter(|_| is_folder).map_or(supplier, |it| &it.supplier).clone();
-                tree.put(path, inode.clone(), &supplier)?;
-                inodes.insert(path, inode);
-            }
-            (None, None) => bail!("the layer of {} is broken at {path}", supplier.name),
-        }
-    }
-    Ok(())
 }

@@ -1,14 +1,21 @@
 //! The documents of an OCI image. They are written as JSON values, whose keys are sorted.
 
+mod read;
+
+pub use read::{Descriptor, Document, Image, Kind, MAX_DOCUMENT, check_platform, parse};
 use serde_json::{Value, json};
 
 use crate::digest::Digest;
 use crate::recipe::{Arch, Process};
 
+pub const INDEX: &str = "application/vnd.oci.image.index.v1+json";
 pub const MANIFEST: &str = "application/vnd.oci.image.manifest.v1+json";
 pub const CONFIG: &str = "application/vnd.oci.image.config.v1+json";
 pub const LAYER: &str = "application/vnd.oci.image.layer.v1.tar";
 pub const REF_NAME: &str = "org.opencontainers.image.ref.name";
+pub const BLOBS: &str = "blobs/sha256/";
+/// The config of an artifact.
+pub const EMPTY: &str = "{}";
 pub const LAYOUT: &str = r#"{"imageLayoutVersion":"1.0.0"}"#;
 
 const USUAL_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
@@ -20,7 +27,7 @@ impl Process {
 }
 
 pub fn blob_path(digest: &Digest) -> String {
-    format!("blobs/sha256/{digest}")
+    format!("{BLOBS}{digest}")
 }
 
 pub fn descriptor(media_type: &str, digest: &Digest, size: u64) -> Value {
@@ -28,7 +35,7 @@ pub fn descriptor(media_type: &str, digest: &Digest, size: u64) -> Value {
 }
 
 /// `layers` are the digests of the uncompressed tars.
-pub fn config(arch: Arch, process: &Process, layers: &[Digest]) -> String {
+pub fn config(arch: Arch, process: &Process, created: &str, layers: &[Digest]) -> String {
     let mut env = process.env.clone();
     env.insert("PATH".to_owned(), process.search_path().to_owned());
     let env: Vec<_> = env.iter().map(|(name, value)| format!("{name}={value}")).collect();
@@ -36,7 +43,7 @@ pub fn config(arch: Arch, process: &Process, layers: &[Digest]) -> String {
     let config = json!({
         "architecture": arch.names().debian,
         "os": "linux",
-        "created": super::epoch_text(),
+        "created": created,
         "config": {
             "Entrypoint": process.entrypoint, "Cmd": process.cmd, "Env": env,
             "User": process.user, "WorkingDir": process.workdir,
@@ -51,7 +58,18 @@ pub fn manifest(config: Value, layers: Vec<Value>) -> String {
         .to_string()
 }
 
+/// A manifest of blobs that make no image, each given with its size.
+pub fn artifact(artifact_type: &str, blobs: impl Iterator<Item = (Digest, u64)>) -> String {
+    let empty_type = "application/vnd.oci.empty.v1+json";
+    let blobs = blobs.map(|(digest, size)| descriptor("application/octet-stream", &digest, size));
+    let manifest = json!({
+        "schemaVersion": 2, "mediaType": MANIFEST, "artifactType": artifact_type,
+        "config": descriptor(empty_type, &Digest::of(EMPTY), EMPTY.len() as u64),
+        "layers": Vec::from_iter(blobs),
+    });
+    manifest.to_string()
+}
+
 pub fn index(manifests: Vec<Value>) -> String {
-    let media_type = "application/vnd.oci.image.index.v1+json";
-    json!({ "schemaVersion": 2, "mediaType": media_type, "manifests": manifests }).to_string()
+    json!({ "schemaVersion": 2, "mediaType": INDEX, "manifests": manifests }).to_string()
 }
