@@ -116,7 +116,7 @@ fn boot(project: &Project) -> [f64; 3] {
 }
 
 /// What `script` prints under `kimg run`, each line with the seconds since the run began.
-fn timed_lines(project: &Project, options: &str, script: &str) -> Vec<(String, f64)> {
+pub fn timed_lines(project: &Project, options: &str, script: &str) -> Vec<(String, f64)> {
     let mut command = project.kimg(&format!("run --container {options} -- bash -ec"));
     let began = Instant::now();
     let mut run = command.arg(script).stdout(Stdio::piped()).stderr(Stdio::null()).spawn().unwrap();

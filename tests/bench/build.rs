@@ -37,13 +37,7 @@ pub fn speed(project: &Project) {
 }
 
 pub fn memory(project: &Project) {
-    let measure = |work: &str| {
-        let time = format!("KIMG_STORE=store command time -f '%M %e' -o used {:?}", kimg_path());
-        let used = project.shell(&format!("{FORGET}; {time} {BUILD} > /dev/null; cat used"));
-        let (kib, seconds) = used.split_once(' ').unwrap();
-        let figure = format!("{} MiB, in {seconds} s", kib.parse::<u64>().unwrap() >> 10);
-        row([work, &figure, "", "", "400 MiB"]);
-    };
+    let measure = |work| peak_memory(project, work, BUILD);
     measure("Peak memory");
     project.shell(
         "mkdir payload; noise() { openssl enc -aes-128-ctr -K 0 -iv $1 < /dev/zero 2> /dev/null || true; }
@@ -54,4 +48,14 @@ pub fn memory(project: &Project) {
     measure("The same, with 5 GB more in 100,000 files");
     project.set_recipe(RECIPE);
     project.shell(&format!("{FORGET} payload"));
+}
+
+pub fn peak_memory(project: &Project, work: &str, arguments: &str) {
+    let time = format!("command time -f '%M %e' -o used {:?}", kimg_path());
+    let settings = "KIMG_STORE=store DOCKER_CONFIG=docker";
+    let used =
+        project.shell(&format!("{FORGET}; {settings} {time} {arguments} > /dev/null; cat used"));
+    let (kib, seconds) = used.split_once(' ').unwrap();
+    let figure = format!("{} MiB, in {seconds} s", kib.parse::<u64>().unwrap() >> 10);
+    row([work, &figure, "", "", "400 MiB"]);
 }

@@ -1,9 +1,10 @@
 //! Times kimg beside mkosi and the boot floor, in one run. `scripts/bench` starts it.
 //!
-//! Arguments choose among `build`, `memory`, `boot` and `cluster`.
+//! Arguments choose among `build`, `memory`, `boot`, `cluster`, `fetch` and `ballast`.
 
 mod boot;
 mod build;
+mod images;
 mod mkosi;
 
 use std::time::Instant;
@@ -24,6 +25,8 @@ fn main() {
         ("memory", build::memory),
         ("boot", boot::speed),
         ("cluster", boot::clusters),
+        ("fetch", images::fetch),
+        ("ballast", images::ballast),
     ];
     for (name, part) in parts {
         if chosen.is_empty() || chosen.iter().any(|chosen| chosen == name) {
