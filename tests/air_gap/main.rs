@@ -11,6 +11,8 @@ use kimg_tests::{assert_has, attempt, succeed};
 use nix::sched::{CloneFlags, unshare};
 use upstream::Upstream;
 
+/// Debian 13's are a few patches too old.
+const WAIVER: &str = "waive = ['containerd', 'etcd']\n";
 const BRIDGE: [&str; 2] = ["--cluster", "cluster.toml"];
 const CLUSTER: &str = "name = 'test'\ncontrol_plane = ['192.0.2.1']\ncni = 'bridge'";
 
@@ -56,11 +58,22 @@ fn assert_pods_run(node: &Node, pods: &[Pod]) {
 
 #[test]
 fn the_production_recipe_boots_and_runs_baked_images_by_any_name() {
-    let upstream = Upstream::start();
+    boot_and_run_baked_images("trixie", WAIVER);
+}
+
+/// Its containerd is of the same major version as the recipe's own, and pulls by other code.
+#[test]
+#[ignore = "follows Debian unstable"]
+fn it_does_so_with_containerd_2() {
+    boot_and_run_baked_images("unstable", "");
+}
+
+fn boot_and_run_baked_images(suite: &str, waiver: &str) {
+    let upstream = Upstream::of_debian(suite);
     let pods = pods(&upstream);
     let entries: String =
         pods.iter().map(|it| format!("[[image]]\nref = '{}'\n", it.image)).collect();
-    let production = upstream.production(&entries);
+    let production = upstream.production(&format!("{waiver}{entries}"));
     let project = &production.project;
     project.run("build --format raw");
     let requests = upstream.request_counts();
@@ -84,8 +97,8 @@ fn the_production_recipe_boots_and_runs_baked_images_by_any_name() {
 #[test]
 #[ignore = "builds the production image twice"]
 fn the_production_image_is_built_again_from_its_bundle() {
-    let upstream = Upstream::start();
-    let production = upstream.production("");
+    let upstream = Upstream::of_debian("trixie");
+    let production = upstream.production(WAIVER);
     let (outside, inside) = (&production.project, Project::new(""));
     outside.run("build --format raw,oci");
     drop(upstream);
@@ -101,10 +114,10 @@ fn the_production_image_is_built_again_from_its_bundle() {
 #[ignore = "boots ten nodes"]
 fn ten_nodes_ask_no_registry() {
     const HOST: &str = "192.0.2.1:5000";
-    let upstream = Upstream::start();
+    let upstream = Upstream::of_debian("trixie");
     upstream.publish_greeter("docker.io/library/app:1");
     let production =
-        upstream.production(&format!("[[image]]\nref = 'app:1'\nname = '{HOST}/app:1'"));
+        upstream.production(&format!("{WAIVER}[[image]]\nref = 'app:1'\nname = '{HOST}/app:1'"));
     let project = &production.project;
     project.run("fetch");
     project.write("cluster.toml", CLUSTER);

@@ -7,25 +7,36 @@ use kimg_tests::image::{Blob, Layout, Packing};
 use kimg_tests::project::Project;
 use kimg_tests::registry::Registry;
 use kimg_tests::server::Server;
-use kimg_tests::target_folder;
+use kimg_tests::{kimg, succeed, target_folder};
 use serde_json::json;
 use tempfile::TempDir;
 
-const PARTS: &str = "extends = ['kimg:lab']
-    debian.packages = ['busybox-static', 'catatonit', 'etcd-client']
-    archive = [{ conda = 'coredns=1.8.4', include = ['bin/coredns'], into = '/usr' }]";
+const PARTS: &str = "
+    debian.omit = ['systemd']
+    debian.packages = [
+        'busybox-static', 'catatonit', 'containerd', 'containernetworking-plugins', 'etcd-client',
+        'etcd-server', 'runc',
+    ]
+    archive = [
+        { conda = 'coredns=1.8.4', include = ['bin/coredns'], into = '/usr' },
+        { conda = 'kubernetes-client=1.34.3', include = ['bin/kubectl'], into = '/usr' },
+        { conda = 'kubernetes-node=1.34.3', include = ['bin/kubelet', 'bin/kube-proxy'], into = '/usr' },
+        { conda = 'kubernetes-server=1.34.3', include = ['bin/kube-{api,con,sch}*'], into = '/usr' },
+    ]";
 
 /// Debian's runc, unlike the official one, needs a library.
 const RECIPE: &str = "extends = ['kimg:kubernetes']
-    waive = ['containerd', 'etcd']
     debian.packages = ['libseccomp2']
-    [vars]
-    kubernetes = '1.34.3'
-    etcd = '3.5.16'
-    containerd = '1.7.24'
-    runc = '1.1.15'
-    cni_plugins = '1.1.1'
-    coredns = '1.8.4'";
+    vars.kubernetes = '1.34.3'
+    vars.coredns = '1.8.4'";
+
+/// The recipe's variables, and the packages whose versions they get.
+const VERSIONS: [(&str, &str); 4] = [
+    ("etcd", "etcd-server"),
+    ("containerd", "containerd"),
+    ("runc", "runc"),
+    ("cni_plugins", "containernetworking-plugins"),
+];
 
 const LAY_OUT: &str = r#"
     tar -xf out/t.rootfs.tar usr/bin usr/sbin usr/lib/cni; rm out/t.rootfs.tar; usr=$PWD/usr; sites=$PWD/sites
@@ -36,18 +47,18 @@ const LAY_OUT: &str = r#"
         enter dl.k8s.io/release/v1.34.3/bin/linux/amd64; mv "$usr"/bin/kube* .
         for it in *; do openssl dgst -sha256 -r $it | head -c 64 > $it.sha256; done
 
-        release etcd-io/etcd 3.5.16; name=etcd-v3.5.16-linux-amd64
+        release etcd-io/etcd $etcd; name=etcd-v$etcd-linux-amd64
         mkdir $name; mv "$usr"/bin/etcd* $name; pack $name.tar.gz $name; rm -r $name
-        echo > etcd-v3.5.16-linux-arm64.tar.gz; sha256sum *.gz > SHA256SUMS
+        echo > etcd-v$etcd-linux-arm64.tar.gz; sha256sum *.gz > SHA256SUMS
 
-        release opencontainers/runc 1.1.15; mv "$usr"/sbin/runc runc.amd64; echo > runc.arm64
+        release opencontainers/runc $runc; cp -L "$usr"/bin/runc runc.amd64; echo > runc.arm64
         printf '%s\n' '-----BEGIN PGP SIGNED MESSAGE-----' 'Hash: SHA512' '' "$(sha256sum runc.*)" \
             '-----BEGIN PGP SIGNATURE-----' '' '-----END PGP SIGNATURE-----' > runc.sha256sum
     ) &
-    release containerd/containerd 1.7.24; name=containerd-1.7.24-linux-amd64.tar.gz
+    release containerd/containerd $containerd; name=containerd-$containerd-linux-amd64.tar.gz
     pack $name -C "$usr" bin/{containerd,containerd-shim-runc-v2,ctr}; sha256sum $name > $name.sha256sum
 
-    release containernetworking/plugins 1.1.1; name=cni-plugins-linux-amd64-v1.1.1.tgz
+    release containernetworking/plugins $cni_plugins; name=cni-plugins-linux-amd64-v$cni_plugins.tgz
     pack $name -C "$usr/lib/cni" .; sha256sum $name > $name.sha256
     wait $!
 "#;
@@ -57,27 +68,34 @@ pub struct Upstream {
     pub registry: Registry,
     layout: Layout,
     busybox: Blob,
+    /// Lines like `runc='1.1.15'`, which both a shell and TOML read.
+    versions: [String; 4],
     _parts: Project,
 }
 
-/// A project whose store starts with Debian's packages, so that only those are not fetched again.
+/// A project whose store starts with the lab's packages, to save time, but knows no upstream URL.
 pub struct Production {
     pub project: Project,
     _store: TempDir,
 }
 
 impl Upstream {
-    pub fn start() -> Self {
-        let parts = Project::with_shared_store(PARTS);
+    pub fn of_debian(suite: &str) -> Self {
+        let parts = Project::with_shared_store(&format!("debian.suite = '{suite}'{PARTS}"));
         parts.run("build");
-        parts.shell(LAY_OUT);
+        let lock = parts.read("recipe.lock");
+        let versions = VERSIONS.map(|(variable, package)| {
+            let (_, rest) = lock.split_once(&format!("\"{package}\"\nversion = \"")).unwrap();
+            format!("{variable}='{}'\n", rest.split(['~', '+', '-']).next().unwrap())
+        });
+        parts.shell(&(versions.concat() + LAY_OUT));
         let (registry, layout) = (Registry::with_tokens(), Layout::default());
         let program = |name| {
             layout.file(name, fs::read(parts.path("usr/bin").join(name)).unwrap(), Packing::Gzip)
         };
         let [pause, coredns, busybox] = ["catatonit", "coredns", "busybox"].map(program);
         let sites = Server::of_folder(parts.path("sites"));
-        let it = Self { sites, registry, layout, busybox, _parts: parts };
+        let it = Self { sites, registry, layout, busybox, versions, _parts: parts };
         it.publish("registry.k8s.io/pause:3.10.1", &pause, &["/catatonit", "-P"]);
         it.publish("registry.k8s.io/coredns/coredns:v1.8.4", &coredns, &["/coredns"]);
         // kube-router itself is not to be had, so the cluster uses `bridge`.
@@ -107,7 +125,8 @@ impl Upstream {
 
     /// `kimg:kubernetes`, with `entries` added.
     pub fn production(&self, entries: &str) -> Production {
-        let mut project = Project::new(&format!("{RECIPE}\n{entries}"));
+        let versions = self.versions.join("vars.");
+        let mut project = Project::new(&format!("{RECIPE}\nvars.{versions}{entries}"));
         project.keep_to_loopback();
         self.registry.admit(&project);
         let sites = ["dl.k8s.io", "github.com"]
@@ -117,6 +136,7 @@ impl Upstream {
         project
             .write("config.toml", format!("[mirrors]\n{}{}", sites.concat(), registries.concat()));
 
+        succeed(kimg().args(["inspect", "kimg:lab"]).current_dir(target_folder()));
         let (store, shared) =
             (TempDir::new_in(target_folder()).unwrap(), target_folder().join("test-store/v1"));
         project.shell(&format!(
