@@ -59,11 +59,12 @@ fn folder(kind: impl Strategy<Value = Kind>) -> impl Strategy<Value = Folder> {
 }
 
 fn layer() -> impl Strategy<Value = Folder> {
+    let devices = vec![EntryType::Char, EntryType::Block, EntryType::Fifo];
     let leaf = prop_oneof![
         3 => Just(Kind::File),
         1 => select(&["/a", "../b", "c", "/fixed"][..]).prop_map(Kind::Symlink),
         2 => any::<Index>().prop_map(Kind::HardLink),
-        1 => select(&[EntryType::Char, EntryType::Block, EntryType::Fifo][..]).prop_map(Kind::Device),
+        1 => select(devices).prop_map(Kind::Device),
         1 => Just(Kind::Nothing),
     ];
     let within = |inner: BoxedStrategy<Kind>| {

@@ -69,7 +69,9 @@ fn a_cache_stands_in_for_every_origin_and_is_not_trusted() {
 
     cache.admit(&project);
     project.write("config.toml", format!("cache = '{}/shared'", cache.host));
-    let pushed = push(&project, "store push");
+    project.run("bundle");
+    project.shell("rm -r store");
+    let pushed = push(&project, "store push --bundle t.bundle");
     assert_eq!(pushed["uploaded"]["blobs"], 5);
     assert_eq!(push(&project, "store push")["present"]["blobs"], 5);
     let reference = pushed["reference"].as_str().unwrap();

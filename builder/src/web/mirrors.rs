@@ -74,7 +74,7 @@ impl Mirrors {
         self.of(address).into_iter().next().map_or(address.to_owned(), |(_, first)| first)
     }
 
-    /// Runs `attempt` on each stand-in for `address` until one works, or on `address` if it has none.
+    /// Runs `attempt` on each stand-in until one works. An address without any stands for itself.
     pub fn try_each<T>(&self, address: &str, attempt: impl Fn(&str) -> Result<T>) -> Result<T> {
         let mut last_error = None;
         for (stand_in, address) in self.of(address) {
@@ -129,5 +129,16 @@ mod tests {
         ] {
             assert_eq!(mirrors.first(address), first);
         }
+    }
+
+    #[test]
+    fn a_mirror_that_is_down_loses_its_turn_unlike_one_that_lacks_a_file() {
+        let mirrors: Mirrors = toml::from_str("'a.test' = ['down.test', 'empty.test']").unwrap();
+        let ask = |address: &str| -> Result<()> {
+            let error = anyhow::anyhow!("no");
+            Err(if address.starts_with("down") { error.context(GaveUp) } else { error })
+        };
+        mirrors.try_each("a.test/app", ask).unwrap_err();
+        assert_eq!(mirrors.first("a.test/app"), "empty.test/app");
     }
 }
