@@ -32,9 +32,10 @@ impl Scene {
         &self,
         spoil: impl Fn(usize, &Request, Reply) -> Reply + Send + Sync + 'static,
     ) -> (Project, Server) {
+        // The front outlives the test, and must not keep the registry running.
         let (registry, layer, count) =
-            (self.registry.clone(), self.layer.clone(), AtomicUsize::new(0));
-        let front = Server::new(move |request| match registry.answer(request) {
+            (Arc::downgrade(&self.registry), self.layer.clone(), AtomicUsize::new(0));
+        let front = Server::new(move |request| match registry.upgrade().unwrap().answer(request) {
             reply if reply.status == 401 || !request.path.ends_with(layer.hex()) => reply,
             reply => spoil(count.fetch_add(1, Relaxed), request, reply),
         });
