@@ -140,17 +140,18 @@ fn judge_indexes(project: &Project) {
     assert_same_lines(&ours, &project.shell(ask));
 }
 
-/// skopeo checks the digests, and umoci stacks the layers. This umoci reads no zstd.
+/// skopeo checks and decompresses the layers, and GNU tar stacks them in the config's order.
 fn judge_oci(project: &Project) {
     project.shell(&format!(
-        "copy() {{ skopeo --insecure-policy copy --quiet \"$@\"; }}
-        copy --dest-decompress oci-archive:out/t.oci.tar dir:copy
-        copy --dest-oci-accept-uncompressed-layers dir:copy oci:plain:t; rm -r copy
-        umoci unpack --image plain:t stacked
-        rm -r untarred plain; mkdir untarred; {UNTAR} -C untarred -f out/t.rootfs.tar"
+        "skopeo --insecure-policy copy --quiet --dest-decompress oci-archive:out/t.oci.tar dir:copy
+        mkdir stacked
+        for layer in $(skopeo inspect --config dir:copy | grep -oP 'sha256:\\K\\w+'); do
+            {UNTAR} -C stacked -f copy/$layer
+        done
+        tar --compare -C stacked -f out/t.rootfs.tar
+        (($(find stacked | wc -l) == $(wc -l < out/t.files.jsonl)))"
     ));
-    let [stacked, whole] = ["stacked/rootfs", "untarred"].map(|it| describe(&project.path(it)));
-    assert_same_lines(&stacked, &whole);
+    assert_eq!(project.shell("getcap stacked/opt/ping6"), "stacked/opt/ping6 cap_net_raw=ep");
 }
 
 fn judge_sbom(project: &Project) {
