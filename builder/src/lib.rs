@@ -18,6 +18,7 @@ mod recipe;
 mod registry;
 pub mod run;
 mod secrets;
+mod serve;
 mod site;
 mod socks;
 mod source;

@@ -14,6 +14,14 @@ pub const AGENT: &str = "/usr/bin/kimg-firstboot";
 pub const BAKED_IMAGES: &str = "/usr/lib/kimg/images";
 pub const IMAGE_NAME: &str = "io.containerd.image.name";
 
+/// The agent runs the baked images that are called so.
+pub const SYSTEM_IMAGES: [&str; 3] = ["pause", "coredns", "kube-router"];
+
+/// What an image is called: the last part of its repository.
+pub fn short_name(image: &str) -> &str {
+    image.rsplit('/').next().and_then(|last| last.split([':', '@']).next()).unwrap_or(image)
+}
+
 /// The initrd's kernel modules: plain ELF files, whose names sort dependencies first.
 pub const INITRD_MODULES: &str = "/modules";
 
@@ -21,6 +29,16 @@ pub const INITRD_MODULES: &str = "/modules";
 pub const ESP_TYPE: Uuid = uuid!("c12a7328-f81f-11d2-ba4b-00a0c93ec93b");
 pub const SLOT_TYPE: Uuid = uuid!("6b696d67-736c-4f74-8d1e-5b0c7a3f9e01");
 pub const STATE_TYPE: Uuid = uuid!("6b696d67-7374-4174-8d1e-5b0c7a3f9e02");
+
+/// The least that a disk must have left for the node's state.
+pub const SMALLEST_STATE: u64 = 1 << 30;
+
+/// Where a netboot's second initrd puts the disk's image.
+pub const NETBOOT_IMAGE: &str = "/kimg-image";
+
+/// An ISO's primary descriptor is at this offset, and kimg's begins so. Such a disk is only read.
+pub const ISO_DESCRIPTOR: u64 = 32 << 10;
+pub const ISO_SIGNATURE: &[u8] = b"\x01CD001\x01\0KIMG";
 
 /// The block size of the root file system and of its hash tree.
 pub const BLOCK: u64 = 4096;
@@ -79,6 +97,11 @@ pub const OVERLAID: [&str; 7] = ["/etc", "/opt", "/usr/local", "/root", "/home",
 
 /// A NoCloud seed as a folder, for nodes that have no disk to carry one.
 pub const SEED_FOLDER: &str = "/run/kimg/seed";
+
+/// What `kimg serve` adds to a NoCloud seed: the header in which an installed node sends its claim,
+/// and the name to which a node posts its console's lines.
+pub const CLAIM_HEADER: &str = "kimg-claim";
+pub const PROGRESS_FILE: &str = "progress";
 
 /// An image without this program is not a Kubernetes node.
 pub const KUBELET: &str = "/usr/bin/kubelet";

@@ -5,6 +5,7 @@ mod boot;
 mod cni;
 mod etcd;
 mod host;
+mod install;
 mod kube;
 mod metadata;
 mod plan;

@@ -43,7 +43,7 @@ impl Key {
         Self(format!("-----BEGIN {0}-----\n{body}\n-----END {0}-----\n", "PRIVATE KEY"))
     }
 
-    pub(crate) fn der(&self) -> PrivateKeyDer<'static> {
+    pub fn der(&self) -> PrivateKeyDer<'static> {
         PrivateKeyDer::Pkcs8(self.pair().serialize_der().into())
     }
 
@@ -89,7 +89,7 @@ impl Certificate {
         Ok(format!("sha256:{}", hex::encode(digest(&SHA256, &self.der()?))))
     }
 
-    pub(crate) fn der(&self) -> Result<CertificateDer<'static>> {
+    pub fn der(&self) -> Result<CertificateDer<'static>> {
         CertificateDer::from_pem_slice(self.0.as_bytes()).ok().context("not a certificate")
     }
 }

@@ -8,7 +8,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
-use kimg_firstboot::layout::IMAGE_NAME;
+use kimg_firstboot::layout::{IMAGE_NAME, short_name};
 use serde::Deserialize;
 
 use crate::system;
@@ -56,10 +56,7 @@ impl BakedImages {
 
     /// The full name of an image whose repository's last part is `name`.
     pub fn called(&self, name: &str) -> Option<&str> {
-        let mut names = self.by_name.keys().map(String::as_str);
-        names.find(|full| {
-            full.rsplit('/').next().and_then(|s| s.split([':', '@']).next()) == Some(name)
-        })
+        self.by_name.keys().map(String::as_str).find(|full| short_name(full) == name)
     }
 
     pub fn serve(self: Arc<Self>, listener: TcpListener) {

@@ -3,7 +3,8 @@
 use std::fs::OpenOptions;
 use std::io::Write;
 use std::os::unix::fs::OpenOptionsExt;
-use std::sync::Mutex;
+use std::sync::mpsc::SyncSender;
+use std::sync::{Mutex, OnceLock};
 use std::thread::sleep;
 use std::time::{Duration, Instant};
 
@@ -27,6 +28,13 @@ pub struct Step(&'static str);
 
 /// The latest news of the latest step, which the console may not have been told.
 static LATEST: Mutex<Option<Event>> = Mutex::new(None);
+
+static COPIES: OnceLock<SyncSender<String>> = OnceLock::new();
+
+/// Has every later line sent there too, unless they go somewhere already.
+pub fn copy_to(sender: SyncSender<String>) -> bool {
+    COPIES.set(sender).is_ok()
+}
 
 /// Where the boot is, unless it has ended well.
 pub fn unfinished() -> Option<String> {
@@ -87,6 +95,7 @@ impl Step {
         if std::process::id() != 1 {
             let _ = std::io::stderr().write_all(line.as_bytes());
         }
+        let _ = COPIES.get().map(|copies| copies.try_send(line.clone()));
         for console in consoles() {
             // Opened for each line, since a getty hangs up on all who hold its terminal.
             let mut options = OpenOptions::new();

@@ -7,12 +7,15 @@ use std::process::Command;
 
 use kimg_tests::node::Node;
 use kimg_tests::project::Project;
-use kimg_tests::{assert_has, attempt, succeed};
+use kimg_tests::registry::{PASSWORD, USER, encoded_login};
+use kimg_tests::{assert_has, attempt, relay, succeed};
 use nix::sched::{CloneFlags, unshare};
 use upstream::Upstream;
 
 /// Debian 13's are a few patches too old.
 const WAIVER: &str = "waive = ['containerd', 'etcd']\n";
+/// On the node's loopback.
+const MIRROR: &str = "127.0.0.1:5000";
 const BRIDGE: [&str; 2] = ["--cluster", "cluster.toml"];
 const CLUSTER: &str = "name = 'test'\ncontrol_plane = ['192.0.2.1']\ncni = 'bridge'";
 
@@ -73,17 +76,24 @@ fn boot_and_run_baked_images(suite: &str, waiver: &str) {
     let pods = pods(&upstream);
     let entries: String =
         pods.iter().map(|it| format!("[[image]]\nref = '{}'\n", it.image)).collect();
-    let production = upstream.production(&format!("{waiver}{entries}"));
+    let mut production = upstream.production(&format!("{waiver}{entries}"));
+    production.project.set_variable("MIRROR_PASSWORD", PASSWORD);
     let project = &production.project;
     project.run("build --format raw");
     let requests = upstream.request_counts();
     assert_eq!(requests[0], 20, "ten downloads, each with its checksums");
     assert!(!project.read("recipe.lock").contains("127.0.0.1"));
 
-    project.write("cluster.toml", CLUSTER);
+    let ca = std::fs::read_to_string(upstream.registry.authority()).unwrap();
+    let registries = format!(
+        "registries.'docker.io'.mirrors = ['http://127.0.0.1:1', 'https://{MIRROR}/v2/docker.io']
+        registries.'{MIRROR}' = {{ ca = {ca:?}, username = '{USER}', password_variable = 'MIRROR_PASSWORD' }}"
+    );
+    project.write("cluster.toml", format!("{CLUSTER}\n{registries}"));
     let node = Node::of_project(project, &BRIDGE);
     assert_has(&node.kubectl("get nodes --no-headers"), " Ready ");
     assert_eq!(node.shell("ip route show default"), "");
+    relay::bridge(node.listen(MIRROR), &upstream.registry.host);
     assert_pods_run(&node, &pods);
     node.kubectl("wait -n kube-system --for=condition=Available deployment/coredns --timeout=2m");
 
@@ -92,6 +102,19 @@ fn boot_and_run_baked_images(suite: &str, waiver: &str) {
     assert_eq!(node.shell(&format!("{ctr} images ls --quiet")), "");
     assert_pods_run(&node, &pods);
     assert_eq!(upstream.request_counts(), requests);
+
+    let tokens =
+        upstream.registry.tokens.as_ref().unwrap().server.url.trim_start_matches("http://");
+    relay::bridge(node.listen(tokens), tokens);
+    let image = "docker.io/library/unbaked:1";
+    upstream.publish_greeter(image);
+    assert_pods_run(
+        &node,
+        &[Pod { name: "unbaked", image: image.into(), options: format!("--image={image}") }],
+    );
+    let seen =
+        node.log() + &node.shell("journalctl --all -o export; cat /proc/[0-9]*/cmdline || :");
+    assert!(!seen.contains(PASSWORD) && !seen.contains(&encoded_login()));
 }
 
 #[test]

@@ -108,7 +108,7 @@ impl Upstream {
         self.publish(name, &self.busybox, &["/busybox", "echo", name])
     }
 
-    /// As public images are: for several platforms, and with an attestation.
+    /// As public images are: for several platforms, twice for one, and with an attestation.
     fn publish(&self, name: &str, layer: &Blob, entrypoint: &[&str]) -> [Blob; 2] {
         let layout = &self.layout;
         let foreign = layout.file("foreign", "", Packing::Gzip);
@@ -117,6 +117,7 @@ impl Upstream {
         let index = layout.index(&[
             ("linux/arm64", &other("arm64")),
             ("linux/amd64", &ours),
+            ("linux/amd64", &other("amd64")),
             ("unknown/unknown", &other("unknown")),
         ]);
         self.registry.push(name, layout, &index);

@@ -1,10 +1,11 @@
 //! Times kimg beside mkosi and the boot floor, in one run. `scripts/bench` starts it.
 //!
-//! Arguments choose among `build`, `memory`, `boot`, `cluster`, `fetch` and `ballast`.
+//! Arguments choose among `build`, `memory`, `boot`, `cluster`, `formats`, `fetch` and `ballast`.
 
 mod boot;
 mod build;
 mod images;
+mod metal;
 mod mkosi;
 
 use std::time::Instant;
@@ -25,6 +26,7 @@ fn main() {
         ("memory", build::memory),
         ("boot", boot::speed),
         ("cluster", boot::clusters),
+        ("formats", metal::formats),
         ("fetch", images::fetch),
         ("ballast", images::ballast),
     ];

@@ -77,10 +77,14 @@ fn a_bundle_serves_an_edited_recipe_and_names_what_it_lacks() {
     assert_eq!(project.run("bundle"), "t.bundle");
 
     let inside = across_the_gap(&project, "t.bundle");
+    inside.run("fetch --bundle t.bundle");
+    inside.run("store gc");
+    assert!(inside.path("store/v1/downloads").join(sha256("/one")).exists());
     inside.run("build recipe.toml --bundle t.bundle");
     assert_eq!(inside.image_file("/a"), "a local file");
     inside.shell("rm -r store");
     inside.set_recipe(&format!("{}[[file]]\npath = '/new'\ntext = ''", entry("/one")));
+    inside.refuse("build recipe.toml --bundle t.bundle --locked", &["there is no lock"]);
     inside.run("build recipe.toml --bundle t.bundle");
     assert_has(&inside.shell("tar -tf out/t.rootfs.tar"), "new\none");
     inside.set_recipe(&entry("/two"));

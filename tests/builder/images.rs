@@ -2,6 +2,7 @@
 
 use kimg_tests::assert_has;
 use kimg_tests::project::Project;
+use kimg_tests::registry::Registry;
 use serde_json::Value;
 
 pub fn inspect(project: &Project, options: &str, name: &str) -> Value {
@@ -48,4 +49,33 @@ fn images_are_assembled_or_taken_from_archives() {
         .shell("mkdir x; tar -C x -xf oci.tar; echo | tee -a x/blobs/*/*; tar -C x -cf oci.tar .");
     project.set_recipe("[[image]]\nname = 'app'\narchive = 'oci.tar'");
     project.refuse("build", &["is damaged", "recipe.toml:3:"]);
+}
+
+#[test]
+fn a_node_has_one_sandbox_image_and_keeps_what_its_base_had() {
+    let image =
+        |name| format!("[[image]]\nname = '{name}'\nfiles = [{{ path = '/{name}', text = '' }}]\n");
+    let project = Project::new(&["a.test/pause:1", "b.test/pause:1"].map(image).concat());
+    project.refuse("build", &["a.test/pause:1 is called `pause` too"]);
+
+    let registry = Registry::with_passwords();
+    registry.admit(&project);
+    let authorities = |path, text| format!("[[file]]\npath = '{path}'\ntext = '{text}'\n");
+    let public = authorities("/etc/ssl/certs/ca-certificates.crt", "public");
+    project.set_recipe(&(["a.test/pause:1", "a.test/app:1"].map(image).concat() + &public));
+    project.run(&format!("push {}/node:1", registry.host));
+    let own = authorities("/usr/local/share/ca-certificates/own.crt", "own");
+    project.set_recipe(&format!(
+        "base = '{}/node:1'\n{}{own}",
+        registry.host,
+        image("b.test/pause:1")
+    ));
+    project.build();
+    let index = project.image_file("/usr/lib/kimg/images/index.json");
+    let is_baked = |name| index.contains(name);
+    assert_eq!(
+        ["a.test/app:1", "a.test/pause:1", "b.test/pause:1"].map(is_baked),
+        [true, false, true]
+    );
+    assert_eq!(project.image_file("/etc/ssl/certs/ca-certificates.crt"), "public\nown");
 }

@@ -5,6 +5,7 @@ mod base;
 mod bundles;
 mod cache;
 mod debian;
+mod disks;
 mod downloads;
 mod dpkg_parity;
 mod erofs;

@@ -2,11 +2,13 @@
 
 use std::fs::{self, File};
 use std::io::{BufRead, BufReader};
+use std::net::TcpListener;
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command, ExitStatus, Stdio};
 use std::thread::sleep;
 use std::time::{Duration, Instant};
 
+use nix::sched::{CloneFlags, setns};
 use tempfile::TempDir;
 
 use crate::project::Project;
@@ -170,16 +172,26 @@ impl Node {
         self.try_enter("cp1", namespaces).expect("the node is up")
     }
 
+    /// Listens in the first control plane's network.
+    pub fn listen(&self, address: &str) -> TcpListener {
+        let network = File::open(format!("/proc/{}/ns/net", self.init_of("cp1").unwrap())).unwrap();
+        let bind = || setns(network, CloneFlags::CLONE_NEWNET).map(|()| TcpListener::bind(address));
+        std::thread::scope(|scope| scope.spawn(bind).join().unwrap().unwrap().unwrap())
+    }
+
     pub fn try_enter(&self, name: &str, namespaces: &str) -> Option<Command> {
+        let mut command = Command::new("nsenter");
+        command.args([namespaces, "--target", &self.init_of(name)?.to_string()]);
+        Some(command)
+    }
+
+    fn init_of(&self, name: &str) -> Option<u32> {
         let read =
             |pid: &u32, file| fs::read_to_string(format!("/proc/{pid}/{file}")).unwrap_or_default();
         let is_init = |pid: &u32| {
             read(pid, "comm") == "systemd\n" && read(pid, "cgroup").contains(&format!("-{name}/"))
         };
-        let init = self.processes().into_iter().find(is_init)?;
-        let mut command = Command::new("nsenter");
-        command.args([namespaces, "--target", &init.to_string()]);
-        Some(command)
+        self.processes().into_iter().find(is_init)
     }
 
     /// Runs a script as root on a container node.

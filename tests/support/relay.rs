@@ -8,24 +8,34 @@ use std::time::{Duration, Instant};
 
 /// An address that leads to `server`, at `round_trip` from it. Bandwidth has no limit.
 pub fn distant(server: &str, round_trip: Duration) -> String {
-    relay(server, round_trip / 2, move |_| sleep(round_trip))
+    relay(on_loopback(), server, round_trip / 2, move |_| sleep(round_trip))
 }
 
 /// The address of an HTTP proxy, whose every tunnel leads to `server`.
 pub fn proxy(server: &str) -> String {
-    relay(server, Duration::ZERO, |mut client| {
+    relay(on_loopback(), server, Duration::ZERO, |mut client| {
         let head = BufReader::new(client).lines().map_while(Result::ok);
         head.take_while(|line| !line.is_empty()).for_each(drop);
         client.write_all(b"HTTP/1.1 200 -\r\n\r\n").unwrap();
     })
 }
 
+/// Leads `listener`, which may be in a node's network, to `server`.
+pub fn bridge(listener: TcpListener, server: &str) {
+    relay(listener, server, Duration::ZERO, |_| {});
+}
+
+fn on_loopback() -> TcpListener {
+    TcpListener::bind("127.0.0.1:0").unwrap()
+}
+
 fn relay(
+    listener: TcpListener,
     server: &str,
     delay: Duration,
     greet: impl Fn(&TcpStream) + Copy + Send + 'static,
 ) -> String {
-    let (listener, server) = (TcpListener::bind("127.0.0.1:0").unwrap(), server.to_owned());
+    let server = server.to_owned();
     let address = listener.local_addr().unwrap().to_string();
     thread::spawn(move || {
         for client in listener.incoming().flatten() {

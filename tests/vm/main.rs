@@ -1,6 +1,7 @@
 //! Real disks under UEFI, in QEMU.
 
 mod disk;
+mod iso;
 mod node;
 
 use std::fs::{self, File};

@@ -1,6 +1,7 @@
 //! Takes a recipe along `recipe → lock → store → tree → formats`.
 
 mod bootable;
+mod folder;
 mod outputs;
 mod share;
 
@@ -63,11 +64,11 @@ impl Project {
         let is_new = !path.exists();
         let lock = match (&bundle, &policy.locking) {
             _ if !is_new => Lock::read(path)?,
-            (Some(bundle), _) => Lock::read(&bundle.lock_path()?)?,
-            (None, Locking::Frozen) => bail!(
+            (_, Locking::Frozen) => bail!(
                 Problem::new(format!("there is no lock at {}", path.display()))
                     .hint("run `kimg lock` on the recipe, and commit the lock")
             ),
+            (Some(bundle), _) => Lock::read(&bundle.lock_path)?,
             (None, _) => Lock::default(),
         };
         let mut project =

@@ -1,23 +1,26 @@
 //! Writes a build's outputs, all or none, and knows when they need not be written again.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::fs::File;
 use std::io::Write;
-use std::path::{Path, PathBuf};
+use std::path::Path;
+use std::sync::{Arc, Mutex};
 
 use anyhow::{Context, Result};
-use fs_err::File;
 use serde::{Deserialize, Serialize};
 
 use super::Project;
+use super::folder::Folder;
 use crate::digest::Digest;
+use crate::format::disk::{self, Disk};
+use crate::format::pxe::{self, Part};
 use crate::recipe::Format;
 use crate::store::Stamp;
-use crate::tree::Assembly;
+use crate::tree::{Assembly, Tree};
 use crate::{format, parallel, progress};
 
 pub const LISTING: &str = ".files.jsonl";
 pub const SUMS: &str = "SHA256SUMS";
-const PARTIAL: &str = ".kimg-partial";
 
 #[derive(Serialize, Deserialize)]
 pub struct Output {
@@ -32,19 +35,45 @@ struct Receipt {
     outputs: Vec<(Output, Stamp)>,
 }
 
+/// One file of a build.
 #[derive(Clone, Copy)]
 enum Product {
     Image(Format),
+    Netboot(Part),
     Sbom,
     Listing,
 }
 
 impl Format {
-    pub fn suffix(self) -> &'static str {
+    /// Of its one file, or of its first.
+    pub fn file_name(self, image: &str) -> String {
+        let suffix = match self {
+            Self::Raw => "raw",
+            Self::Qcow2 => "qcow2",
+            Self::Gce => "gce.tar.gz",
+            Self::Iso => "iso",
+            Self::Oci => "oci.tar",
+            Self::Rootfs => "rootfs.tar",
+            Self::Pxe => return Product::Netboot(Part::Script).file_name(image),
+        };
+        format!("{image}.{suffix}")
+    }
+
+    fn products(self, root: &Tree) -> Vec<Product> {
         match self {
-            Self::Raw => ".raw",
-            Self::Oci => ".oci.tar",
-            Self::Rootfs => ".rootfs.tar",
+            Self::Pxe => Part::of(root).map(Product::Netboot).collect(),
+            _ => vec![Product::Image(self)],
+        }
+    }
+}
+
+impl Product {
+    fn file_name(self, image: &str) -> String {
+        match self {
+            Self::Image(format) => format.file_name(image),
+            Self::Netboot(part) => format!("{}/{}", pxe::FOLDER, part.name()),
+            Self::Sbom => format!("{image}.spdx.json"),
+            Self::Listing => format!("{image}{LISTING}"),
         }
     }
 }
@@ -86,21 +115,39 @@ impl Project {
     ) -> Result<Vec<(Output, Stamp)>> {
         let Self { recipe, lock, .. } = self;
         let root = &assembly.root;
-        let products =
-            formats.iter().copied().map(Product::Image).chain([Product::Sbom, Product::Listing]);
+        // The first product that needs the disk writes it, and the others wait.
+        let written = Mutex::new(None);
+        let disk = || {
+            let mut written = written.lock().expect("no panic under the lock");
+            if written.is_none() {
+                let raw = Format::Raw.file_name(&recipe.name);
+                *written = Some(Arc::new(folder.draft(&raw, |it| disk::write(root, recipe, it))?));
+            }
+            anyhow::Ok(written.clone().expect("it has just been written"))
+        };
+        let images = formats.iter().flat_map(|format| format.products(root));
+        let products = images.chain([Product::Sbom, Product::Listing]);
         let mut outputs = parallel::map(products, rayon::current_num_threads(), |product| {
-            let suffix = match product {
-                Product::Image(format) => format.suffix(),
-                Product::Sbom => ".spdx.json",
-                Product::Listing => LISTING,
+            let name = product.file_name(&recipe.name);
+            let draft = |write: &dyn Fn(&File) -> Result<()>| folder.draft(&name, write);
+            let from_disk = |write: &dyn Fn(&Disk, &File) -> Result<()>| {
+                disk().and_then(|disk| draft(&|file| write(&disk, file)))
             };
-            folder.stage(format!("{}{suffix}", recipe.name), |file| match product {
-                Product::Image(Format::Raw) => format::disk::write(root, recipe, file),
-                Product::Image(Format::Oci) => format::oci::write(root, recipe, file),
-                Product::Image(Format::Rootfs) => format::write_rootfs(root, file),
-                Product::Sbom => format::spdx::write(assembly, recipe, lock, file),
-                Product::Listing => format::write_listing(root, file),
-            })
+            match product {
+                Product::Image(Format::Raw) => disk().map(drop),
+                Product::Image(Format::Qcow2) => from_disk(&format::qcow2::write),
+                Product::Image(Format::Gce) => from_disk(&format::gce::write),
+                Product::Image(Format::Iso) => from_disk(&format::iso::write),
+                Product::Image(Format::Pxe) => unreachable!("its parts are the products"),
+                Product::Netboot(part) => from_disk(&|disk, file| part.write(disk, root, file)),
+                Product::Image(Format::Oci) => {
+                    draft(&|file| format::oci::write(root, recipe, file))
+                }
+                Product::Image(Format::Rootfs) => draft(&|file| format::write_rootfs(root, file)),
+                Product::Sbom => draft(&|file| format::spdx::write(assembly, recipe, lock, file)),
+                Product::Listing => draft(&|file| format::write_listing(root, file)),
+            }?;
+            folder.seal(name)
         })?;
         // The folder may also hold other formats, and other recipes' outputs.
         let mut sums = read_sums(&folder.path).unwrap_or_default();
@@ -108,8 +155,8 @@ impl Project {
         sums.extend(outputs.iter().map(|output| (output.name.clone(), output.sha256)));
         let sums: String =
             sums.iter().map(|(name, sha256)| format!("{sha256}  {name}\n")).collect();
-        outputs
-            .push(folder.stage(SUMS.to_owned(), |mut file| Ok(file.write_all(sums.as_bytes())?))?);
+        folder.draft(SUMS, |mut file| Ok(file.write_all(sums.as_bytes())?))?;
+        outputs.push(folder.seal(SUMS.to_owned())?);
         folder.commit(outputs)
     }
 }
@@ -121,75 +168,4 @@ pub fn read_sums(folder: &Path) -> Result<BTreeMap<String, Digest>> {
         Ok((name.to_owned(), sha256.parse()?))
     };
     fs_err::read_to_string(folder.join(SUMS))?.lines().map(line).collect()
-}
-
-/// The output folder, which one build at a time writes to.
-struct Folder {
-    path: PathBuf,
-    handle: File,
-}
-
-impl Folder {
-    fn open(path: &Path) -> Result<Self> {
-        fs_err::create_dir_all(path)?;
-        let handle = File::open(path)?;
-        handle.file().lock()?;
-        Ok(Self { path: fs_err::canonicalize(path)?, handle })
-    }
-
-    fn stamp(&self, name: &str) -> Result<Stamp> {
-        Ok(Stamp::of(&fs_err::symlink_metadata(self.path.join(name))?))
-    }
-
-    fn partial(&self, name: &str) -> PathBuf {
-        self.path.join(format!(".{name}{PARTIAL}"))
-    }
-
-    fn stage(
-        &self,
-        name: String,
-        write: impl FnOnce(&std::fs::File) -> Result<()>,
-    ) -> Result<Output> {
-        let path = self.partial(&name);
-        let mut options = fs_err::OpenOptions::new();
-        let file = options.read(true).write(true).create(true).truncate(true).open(&path)?;
-        let attempt = || {
-            write(file.file())?;
-            std::thread::scope(|scope| {
-                let synced = scope.spawn(|| file.file().sync_all());
-                let sha256 = Digest::of_file(&path)?;
-                synced.join().expect("syncing does not panic")?;
-                anyhow::Ok(sha256)
-            })
-        };
-        let failed = || format!("cannot write {}", self.path.join(&name).display());
-        Ok(Output { sha256: attempt().with_context(failed)?, name })
-    }
-
-    fn commit(&self, outputs: Vec<Output>) -> Result<Vec<(Output, Stamp)>> {
-        // While the old files are open, a rename need not wait for their blocks to be freed, so
-        // the folder is a mix of two builds for only an instant.
-        let _old: Vec<_> = outputs.iter().map(|it| File::open(self.path.join(&it.name))).collect();
-        for Output { name, .. } in &outputs {
-            fs_err::rename(self.partial(name), self.path.join(name))?;
-        }
-        self.handle.sync_all()?;
-        let stamped = outputs.into_iter().map(|output| {
-            let stamp = self.stamp(&output.name)?;
-            stamp.settle();
-            Ok((output, stamp))
-        });
-        stamped.collect()
-    }
-}
-
-impl Drop for Folder {
-    /// Also clears away what a killed build left.
-    fn drop(&mut self) {
-        for entry in fs_err::read_dir(&self.path).into_iter().flatten().flatten() {
-            if entry.file_name().to_string_lossy().ends_with(PARTIAL) {
-                let _the_next_build_tries_again = fs_err::remove_file(entry.path());
-            }
-        }
-    }
 }

@@ -47,7 +47,7 @@ impl Project {
         from: Option<&Repository>,
     ) -> Result<Pushed> {
         self.build(&BTreeSet::from([Format::Oci]), folder)?;
-        let file = folder.join(format!("{}{}", self.recipe.name, Format::Oci.suffix()));
+        let file = folder.join(Format::Oci.file_name(&self.recipe.name));
         let (manifest, places) = format::oci::read_back(&file)?;
         let blobs = places.into_iter().map(|(digest, range)| Blob {
             digest,

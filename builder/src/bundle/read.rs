@@ -23,6 +23,8 @@ pub struct Bundle {
     head: Head,
     /// Its files, unpacked.
     folder: TempDir,
+    /// A copy of its lock that outlasts it.
+    pub lock_path: PathBuf,
 }
 
 impl Bundle {
@@ -39,9 +41,10 @@ impl Bundle {
             let files = checked_copy(next(FILES)?, &head.files_sha256, store).context(FILES)?;
             let folder = store.scratch_folder()?;
             tar::Archive::new(io::BufReader::new(files.reopen()?)).unpack(folder.path())?;
-            anyhow::Ok(Self { path: path.to_owned(), head, folder })
+            anyhow::Ok(Self { path: path.to_owned(), head, folder, lock_path: PathBuf::new() })
         };
-        open().map_err(|error| unusable(path).around(error))
+        let bundle = open().map_err(|error| unusable(path).around(error))?;
+        Ok(Self { lock_path: store.keep_lock(&fs_err::read(bundle.file(LOCK)?)?)?, ..bundle })
     }
 
     /// What its recipe was called.
@@ -56,11 +59,7 @@ impl Bundle {
         let copies = self.head.files.iter().map(|(name, it)| Ok((name.clone(), self.file(it)?)));
         let home = Home::Copies(copies.collect::<Result<BTreeMap<_, _>>>()?);
         let recipe = Recipe::load_from(self.recipe_name(), home)?;
-        Ok(Recipe { lock_path: self.lock_path()?, ..recipe })
-    }
-
-    pub fn lock_path(&self) -> Result<PathBuf> {
-        self.file(LOCK)
+        Ok(Recipe { lock_path: self.lock_path.clone(), ..recipe })
     }
 
     /// A name or a link must not draw this machine's own files into an image.

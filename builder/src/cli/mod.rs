@@ -6,6 +6,7 @@ mod diff;
 mod init;
 mod inspect;
 mod run;
+mod serve;
 mod share;
 mod store;
 mod verify;
@@ -58,6 +59,8 @@ enum Command {
     Diff(diff::Args),
     /// Boot a throw-away cluster, and run a command or a shell against it
     Run(crate::run::Args),
+    /// Netboot the hosts of a cluster file, and install them
+    Serve(serve::Args),
     /// Create a cluster's secrets, and print its user-data and kubeconfigs
     #[command(subcommand)]
     Cluster(cluster::Command),
@@ -96,6 +99,7 @@ impl Cli {
             Command::Inspect(args) => inspect::run(args)?,
             Command::Diff(args) => diff::run(args)?,
             Command::Run(args) => return run::run(&args),
+            Command::Serve(args) => serve::run(args)?,
             Command::Cluster(command) => cluster::run(command)?,
             Command::Store(command) => store::run(command)?,
             Command::Sandbox(args) => {

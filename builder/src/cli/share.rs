@@ -8,6 +8,7 @@ use indicatif::DecimalBytes;
 use super::Report;
 use super::build::RecipeArgs;
 use crate::build::{Pushed, Tally};
+use crate::digest::Digest;
 use crate::problem::Problem;
 use crate::progress;
 use crate::recipe::Repository;
@@ -26,6 +27,7 @@ pub fn bundle(args: BundleArgs) -> Result<()> {
     let mut project = args.recipe.open()?;
     let file = args.output.unwrap_or_else(|| format!("{}.bundle", project.recipe.name).into());
     project.bundle(&file)?;
+    progress::note(format_args!("its SHA-256 is {}", Digest::of_file(&file)?));
     println!("{}", file.display());
     Ok(())
 }

@@ -48,8 +48,7 @@ pub fn run(args: Args) -> Result<()> {
     let mut project =
         Project::open(&args.recipe, Policy { locking: Locking::Frozen, offline: false })?;
     let sums = read_sums(&args.output).unwrap_or_default();
-    let is_listed =
-        |format: &Format| sums.contains_key(&format!("{}{}", project.recipe.name, format.suffix()));
+    let is_listed = |format: &Format| sums.contains_key(&format.file_name(&project.recipe.name));
     let formats: BTreeSet<_> = Format::value_variants().iter().copied().filter(is_listed).collect();
     if formats.is_empty() {
         let cause = format!(

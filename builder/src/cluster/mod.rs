@@ -13,7 +13,7 @@ use std::net::SocketAddr;
 use std::path::PathBuf;
 
 use anyhow::{Context, Result, ensure};
-use kimg_firstboot::config::{Component, DnsName, Endpoint, Host, Secrets, Settings};
+use kimg_firstboot::config::{Component, DnsName, Endpoint, Host, RoleName, Secrets, Settings};
 use kimg_firstboot::kubeconfig::{ADMINS, Kubeconfig};
 use kimg_firstboot::pki::{Key, Subject};
 use kimg_firstboot::remote::Request;
@@ -21,7 +21,7 @@ use time::format_description::well_known::Rfc3339;
 use time::{Duration, OffsetDateTime};
 
 use self::agents::Agents;
-use self::node_config::RoleName;
+pub use self::status::printable;
 use crate::problem::Problem;
 
 #[derive(Debug, clap::Subcommand)]
@@ -32,6 +32,7 @@ pub enum Command {
     UserData {
         #[command(flatten)]
         cluster: Cluster,
+        /// control-plane, etcd or worker
         #[arg(long)]
         role: RoleName,
         /// Take labels, taints and kubelet settings from this pool [default: the role's name]
@@ -137,8 +138,9 @@ pub fn run(command: Command) -> Result<()> {
         }
         Command::UserData { cluster, role, pool, found_until } => {
             let (settings, secrets) = cluster.open()?;
-            let config = node_config::compose(settings, role.with(&secrets, found_until), pool)?;
-            let founds = !config.stores().is_empty();
+            let founder =
+                if settings.etcd.is_empty() { RoleName::ControlPlane } else { RoleName::Etcd };
+            let founds = role == founder;
             ensure!(founds || found_until.is_none(), "--found-until is for nodes that run etcd");
             let permit_end = found_until.unwrap_or(secrets.created.permit_end());
             if founds && permit_end <= OffsetDateTime::now_utc() {
@@ -147,7 +149,9 @@ pub fn run(command: Command) -> Result<()> {
                      it exists, and otherwise wait for `kimg cluster found`"
                 );
             }
-            kimg_firstboot::config::user_data::render(&config)?
+            let role = role.with(&secrets, found_until);
+            let user_data = node_config::user_data(&settings, role, pool, Vec::new())?;
+            node_config::check_size(&user_data).map(|()| user_data)?
         }
         Command::Kubeconfig { cluster, user, days, server } => {
             let (mut settings, secrets) = cluster.open()?;

@@ -3,9 +3,10 @@
 use std::io::Write;
 
 use anyhow::{Result, bail};
+use cpio::newc::{Builder, ModeFileType};
 use kimg_firstboot::layout::{AGENT, INITRD_MODULES, SLOT_SIZE_ARGUMENT, Verity};
 
-use super::uki;
+use super::{microcode, uki};
 use crate::content::{self, module_object};
 use crate::problem::Problem;
 use crate::recipe::Recipe;
@@ -17,11 +18,11 @@ const MAX_CMDLINE: usize = 2047;
 pub struct Boot {
     pub loader: Vec<u8>,
     stub: Vec<u8>,
-    /// Where the tree has the kernel.
-    pub kernel_path: String,
-    kernel: Vec<u8>,
+    /// Where the tree has the kernel and the microcode.
+    pub taken: Vec<String>,
+    pub kernel: Vec<u8>,
     release: String,
-    initrd: Vec<u8>,
+    pub initrd: Vec<u8>,
     os_release: Vec<u8>,
 }
 
@@ -61,9 +62,9 @@ impl Boot {
             loader: read(&efi("systemd-boot"))?,
             stub: read(&(efi("linux") + ".stub"))?,
             kernel: read(&kernel_path(modules.release))?,
-            kernel_path: kernel_path(modules.release),
+            taken: [&[kernel_path(modules.release)][..], &microcode::folders()].concat(),
             release: modules.release.to_owned(),
-            initrd: initrd(&files)?,
+            initrd: initrd(&microcode::files(tree)?, &files)?,
             os_release: read("/usr/lib/os-release")?,
         })
     }
@@ -73,13 +74,17 @@ impl Boot {
         (self.stub.len() + self.kernel.len() + self.initrd.len()) as u64
     }
 
-    pub fn uki(&self, recipe: &Recipe, verity: &Verity, slot_size: u64) -> Result<Vec<u8>> {
+    pub fn cmdline(recipe: &Recipe, verity: &Verity, slot_size: u64) -> Result<String> {
         let mut cmdline = format!("{}={verity} {SLOT_SIZE_ARGUMENT}={slot_size}", Verity::ARGUMENT);
         cmdline.extend(recipe.kernel.cmdline.0.iter().flat_map(|argument| [" ", argument]));
         if cmdline.len() > MAX_CMDLINE {
             let cause = format!("the kernel's command line is over {MAX_CMDLINE} bytes");
             bail!(Problem::new(cause).hint("shorten `cmdline` under [kernel]"));
         }
+        Ok(cmdline)
+    }
+
+    pub fn uki(&self, cmdline: &str) -> Result<Vec<u8>> {
         // The kernel comes last, since it may unpack itself beyond its own end.
         let sections: [(_, &[u8]); _] = [
             (".osrel", &self.os_release),
@@ -92,23 +97,35 @@ impl Boot {
     }
 }
 
-fn initrd(files: &[(String, Vec<u8>)]) -> Result<Vec<u8>> {
-    use cpio::newc::{Builder, ModeFileType};
-    let entry = |name: &str, kind, mode| Builder::new(name).mode(mode).set_mode_file_type(kind);
-    let special = [
+type Files = [(String, Vec<u8>)];
+
+fn initrd(microcode: &Files, files: &Files) -> Result<Vec<u8>> {
+    let special = vec![
         entry("dev", ModeFileType::Directory, 0o755),
         entry("dev/console", ModeFileType::Char, 0o600).rdev_major(5).rdev_minor(1),
         entry(&INITRD_MODULES[1..], ModeFileType::Directory, 0o755),
     ];
+    let mut initrd =
+        if microcode.is_empty() { Vec::new() } else { archive(Vec::new(), microcode)? };
+    initrd.extend(content::compress(&archive(special, files)?)?);
+    // A netboot puts another archive right behind it, and the kernel wants that aligned.
+    initrd.resize(initrd.len().next_multiple_of(4), 0);
+    Ok(initrd)
+}
+
+fn entry(name: &str, kind: ModeFileType, mode: u32) -> Builder {
+    Builder::new(name).mode(mode).set_mode_file_type(kind)
+}
+
+fn archive(special: Vec<Builder>, files: &Files) -> Result<Vec<u8>> {
+    let special = special.into_iter().map(|entry| (entry, &[][..]));
     let regular =
         files.iter().map(|(name, bytes)| (entry(name, ModeFileType::Regular, 0o755), &bytes[..]));
     let mut archive = Vec::new();
-    for ((entry, bytes), number) in
-        special.map(|it| (it, &[][..])).into_iter().chain(regular).zip(1..)
-    {
+    for ((entry, bytes), number) in special.chain(regular).zip(1..) {
         let mut writer = entry.ino(number).write(&mut archive, bytes.len().try_into()?);
         writer.write_all(bytes)?;
         writer.finish()?;
     }
-    Ok(content::compress(&cpio::newc::trailer(archive)?)?)
+    Ok(cpio::newc::trailer(archive)?)
 }

@@ -1,12 +1,16 @@
 //! The UEFI disk: a GPT with the ESP and one root slot. First boot lays out the rest.
+//! Every other bootable format is made from it.
 
 use std::fs::File;
-use std::io::{Seek, SeekFrom};
+use std::io::{Seek, SeekFrom, Write};
+use std::ops::Range;
+use std::os::unix::fs::FileExt;
 
 use anyhow::{Result, bail};
 use gptman::{GPT, GPTPartitionEntry};
-use kimg_firstboot::layout::{BLOCK, ESP_TYPE, SLOT_TYPE};
+use kimg_firstboot::layout::{BLOCK, ESP_TYPE, SLOT_TYPE, SMALLEST_STATE};
 
+use super::BUFFER;
 use super::boot::Boot;
 use super::erofs::Erofs;
 use super::fat::Volume;
@@ -17,30 +21,47 @@ use crate::tree::Tree;
 
 const SECTOR: u64 = 512;
 const MIB: u64 = 1 << 20;
-const LEAST_SLOT: u64 = 2048 * MIB;
+const GIB: u64 = 1 << 30;
+const LEAST_SLOT: u64 = 2 * GIB;
 const LEAST_ESP: u64 = 128 * MIB;
 /// Those of both slots, with room for each to double. The unused part is a hole in the file.
 const UKIS_IN_ESP: u64 = 4;
-const BACKUP_TABLE: u64 = 33 * SECTOR;
 
-/// `disk` must be empty.
-pub fn write(tree: &Tree, recipe: &Recipe, mut disk: &File) -> Result<()> {
+/// The partition table lies within this much of each end.
+pub const TABLE: u64 = 40 * SECTOR;
+
+/// A disk that has been written, and where things are on it.
+pub struct Disk {
+    file: File,
+    id: Digest,
+    pub boot: Boot,
+    pub cmdline: String,
+    pub esp: Range<u64>,
+    /// The ESP is blank from here on.
+    esp_used_to: u64,
+    pub slot: Range<u64>,
+    slot_size: u64,
+}
+
+/// `file` must be empty.
+pub fn write(tree: &Tree, recipe: &Recipe, mut file: &File) -> Result<Disk> {
     let boot = Boot::of(tree, recipe)?;
-    // The UKI holds the kernel, and nothing reads it from the root.
+    // The UKI holds these, and nothing reads them from the root.
     let mut root = tree.clone();
-    root.remove(&boot.kernel_path);
+    boot.taken.iter().for_each(|path| root.remove(path));
     let erofs = Erofs::plan(&root)?;
 
     let esp = MIB..MIB + LEAST_ESP.max((UKIS_IN_ESP * boot.size()).next_multiple_of(MIB));
     let root_size = verity::slot_blocks(erofs.blocks()) * BLOCK;
     let slot = esp.end..esp.end + root_size.next_multiple_of(MIB);
     let slot_size = slot_size(recipe, root_size)?;
-    disk.set_len((slot.end + BACKUP_TABLE).next_multiple_of(MIB))?;
+    file.set_len(slot.end + MIB)?;
 
-    disk.seek(SeekFrom::Start(slot.start))?;
-    let mut writer = VerityWriter::new(disk, Digest::of_value(&("salt", &recipe.name)));
+    file.seek(SeekFrom::Start(slot.start))?;
+    let mut writer = VerityWriter::new(file, Digest::of_value(&("salt", &recipe.name)));
     erofs.write(&mut writer)?;
-    let uki = boot.uki(recipe, &writer.finish()?, slot_size)?;
+    let cmdline = Boot::cmdline(recipe, &writer.finish()?, slot_size)?;
+    let uki = boot.uki(&cmdline)?;
 
     let id = Digest::of(&uki);
     let loader_path = format!("EFI/BOOT/BOOT{}.EFI", recipe.arch.names().efi.to_uppercase());
@@ -50,24 +71,64 @@ pub fn write(tree: &Tree, recipe: &Recipe, mut disk: &File) -> Result<()> {
         ("loader/loader.conf", b"timeout 0\neditor no\n"),
     ];
     let serial = id.uuid("volume").as_fields().0;
-    Volume { label: "ESP", serial, size: esp.end - esp.start, files: &files }
-        .write(disk, esp.start)?;
+    let volume = Volume { label: "ESP", serial, size: esp.end - esp.start, files: &files };
+    let esp_used_to = volume.write(file, esp.start)?.next_multiple_of(BLOCK);
 
-    let mut table = GPT::new_from(&mut disk, SECTOR, id.uuid("disk").to_bytes_le())?;
-    for (number, name, kind, bytes) in
-        [(1, "esp", ESP_TYPE, esp), (2, "kimg-slot-a", SLOT_TYPE, slot)]
-    {
-        table[number] = GPTPartitionEntry {
-            partition_type_guid: kind.to_bytes_le(),
-            unique_partition_guid: id.uuid(name).to_bytes_le(),
-            starting_lba: bytes.start / SECTOR,
-            ending_lba: bytes.end / SECTOR - 1,
-            attribute_bits: 0,
-            partition_name: name.into(),
-        };
+    let disk =
+        Disk { file: file.try_clone()?, id, boot, cmdline, esp, esp_used_to, slot, slot_size };
+    disk.write_table(file).map(|()| disk)
+}
+
+impl Disk {
+    pub fn size(&self) -> u64 {
+        self.slot.end + MIB
     }
-    table.write_into(&mut disk)?;
-    Ok(GPT::write_protective_mbr_into(&mut disk, SECTOR)?)
+
+    /// The fewest whole GiB on which it boots.
+    pub fn least_size(&self) -> u64 {
+        let slot = self.slot_size.max(self.slot.end - self.slot.start).next_multiple_of(MIB);
+        (self.slot.start + 2 * slot + SMALLEST_STATE + MIB).next_multiple_of(GIB)
+    }
+
+    /// The table with the ESP, the slot, and the table's backup. All else is zeros.
+    pub fn written(&self) -> [Range<u64>; 3] {
+        [0..self.esp_used_to, self.slot.clone(), self.size() - TABLE..self.size()]
+    }
+
+    pub fn read(&self, range: Range<u64>) -> Result<Vec<u8>> {
+        let mut bytes = vec![0; (range.end - range.start).try_into()?];
+        self.file.read_exact_at(&mut bytes, range.start)?;
+        Ok(bytes)
+    }
+
+    pub fn copy(&self, range: Range<u64>, out: &mut impl Write) -> Result<()> {
+        let mut buffer = vec![0; BUFFER];
+        for start in range.clone().step_by(BUFFER) {
+            let part = &mut buffer[..(range.end - start).min(BUFFER as u64) as usize];
+            self.file.read_exact_at(part, start)?;
+            out.write_all(part)?;
+        }
+        Ok(())
+    }
+
+    /// Gives `file` this disk's table, made for the size that `file` has.
+    pub fn write_table(&self, mut file: &File) -> Result<()> {
+        let mut table = GPT::new_from(&mut file, SECTOR, self.id.uuid("disk").to_bytes_le())?;
+        for (number, name, kind, bytes) in
+            [(1, "esp", ESP_TYPE, &self.esp), (2, "kimg-slot-a", SLOT_TYPE, &self.slot)]
+        {
+            table[number] = GPTPartitionEntry {
+                partition_type_guid: kind.to_bytes_le(),
+                unique_partition_guid: self.id.uuid(name).to_bytes_le(),
+                starting_lba: bytes.start / SECTOR,
+                ending_lba: bytes.end / SECTOR - 1,
+                attribute_bits: 0,
+                partition_name: name.into(),
+            };
+        }
+        table.write_into(&mut file)?;
+        Ok(GPT::write_protective_mbr_into(&mut file, SECTOR)?)
+    }
 }
 
 fn slot_size(recipe: &Recipe, root_size: u64) -> Result<u64> {

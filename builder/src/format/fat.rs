@@ -39,8 +39,9 @@ struct Writer<'a> {
 }
 
 impl Volume<'_> {
-    /// Writes only what is not zero, so that part of `disk` must be blank.
-    pub fn write(&self, disk: &File, start: u64) -> Result<()> {
+    /// Writes only what is not zero, so that part of `disk` must be blank. Returns where the
+    /// last cluster in use ends.
+    pub fn write(&self, disk: &File, start: u64) -> Result<u64> {
         let sectors = self.size / SECTOR;
         let geometry = [8, 4, 2, 1].into_iter().find_map(|per_cluster| {
             let table_sectors =
@@ -85,7 +86,8 @@ impl Volume<'_> {
         );
         boot.resize(1022, 0);
         boot.extend(b"\x55\xaa");
-        Ok([0, 6].into_iter().try_for_each(|copy| disk.write_all_at(&boot, sector(copy)))?)
+        [0, 6].into_iter().try_for_each(|copy| disk.write_all_at(&boot, sector(copy)))?;
+        Ok(writer.data_start + u64::from(next_free - ROOT_CLUSTER) * writer.cluster_len)
     }
 }
 

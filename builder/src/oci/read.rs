@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::fmt;
 
 use anyhow::{Context, Result, bail, ensure};
+use oci_spec::image::{self, Os};
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 
@@ -21,7 +22,9 @@ pub enum Kind {
     Blob,
 }
 
+/// One whose digest is a SHA-256.
 #[derive(Deserialize)]
+#[serde(try_from = "image::Descriptor")]
 pub struct Descriptor {
     pub digest: Digest,
     pub size: u64,
@@ -29,29 +32,42 @@ pub struct Descriptor {
     pub annotations: Option<BTreeMap<String, String>>,
 }
 
-/// An image's config has these fields too.
-#[derive(Deserialize)]
-struct Platform {
-    os: String,
-    architecture: String,
-    variant: Option<String>,
+impl TryFrom<image::Descriptor> for Descriptor {
+    type Error = anyhow::Error;
+
+    fn try_from(given: image::Descriptor) -> Result<Self> {
+        Ok(Self {
+            digest: given.as_digest_sha256().context("a digest is not a SHA-256")?.parse()?,
+            size: given.size(),
+            platform: given.platform().clone().map(Platform),
+            annotations: given.annotations().clone().map(BTreeMap::from_iter),
+        })
+    }
 }
+
+/// An image's config has its fields too.
+#[derive(Deserialize)]
+struct Platform(image::Platform);
 
 impl Platform {
     fn is_for(&self, arch: Arch) -> bool {
-        self.os == "linux" && self.architecture == arch.names().debian
+        *self.0.os() == Os::Linux && *self.0.architecture() == arch.names().debian.into()
     }
 
     /// Whether it runs on every processor of its architecture.
     fn is_baseline(&self) -> bool {
-        matches!(self.variant.as_deref(), None | Some("" | "v1" | "v8"))
+        matches!(self.0.variant().as_deref(), None | Some("" | "v1" | "v8"))
+    }
+
+    fn is_of_attestation(&self) -> bool {
+        *self.0.os() == "unknown".into()
     }
 }
 
 impl fmt::Display for Platform {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        write!(f, "{}/{}", self.os, self.architecture)?;
-        self.variant.iter().try_for_each(|variant| write!(f, "/{variant}"))
+        write!(f, "{}/{}", self.0.os(), self.0.architecture())?;
+        self.0.variant().iter().try_for_each(|variant| write!(f, "/{variant}"))
     }
 }
 
@@ -82,9 +98,8 @@ impl Document {
                 entry.platform.as_ref().is_none_or(|it| it.is_for(arch) && it.is_baseline())
             });
         if fitting.is_empty() {
-            // Attestations are for unknown/unknown.
             let platforms = others.into_iter().filter_map(|entry| entry.platform);
-            let platforms = platforms.filter(|it| it.os != "unknown").map(|it| it.to_string());
+            let platforms = platforms.filter(|it| !it.is_of_attestation()).map(|it| it.to_string());
             let offered = platforms.reduce(|list, next| format!("{list}, {next}"));
             let offered = offered.map(|list| format!(", only for {list}")).unwrap_or_default();
             bail!("it has no image for linux/{}{offered}", arch.names().debian);

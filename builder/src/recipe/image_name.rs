@@ -89,7 +89,7 @@ impl ImageName {
 
     /// Such as `pause`.
     pub fn last_name(&self) -> &str {
-        self.repository().rsplit('/').next().unwrap_or_default()
+        kimg_firstboot::layout::short_name(self)
     }
 
     /// What no two images of a node may share: the tag if there is one, else the digest.

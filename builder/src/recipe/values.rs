@@ -228,6 +228,14 @@ impl Arch {
 pub enum Format {
     /// A UEFI disk
     Raw,
+    /// The same, for QEMU and OpenStack
+    Qcow2,
+    /// The same, as Compute Engine imports it
+    Gce,
+    /// A disc or USB stick to install from
+    Iso,
+    /// The files for a netboot
+    Pxe,
     /// An OCI image archive
     Oci,
     /// A tar of the root

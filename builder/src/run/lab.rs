@@ -5,14 +5,14 @@ use std::net::{Ipv4Addr, Ipv6Addr};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail};
-use kimg_firstboot::config::user_data::{self, UserData};
-use kimg_firstboot::config::{Endpoint, Host, NodeConfig, Role, Secrets, Settings};
+use kimg_firstboot::config::user_data::UserData;
+use kimg_firstboot::config::{Endpoint, Host, NodeConfig, Role, RoleName, Secrets, Settings};
 use time::{Duration, OffsetDateTime};
 
 use super::Args;
 use super::doors::Doors;
 use crate::cluster;
-use crate::cluster::node_config::{self, RoleName};
+use crate::cluster::node_config;
 use crate::problem::Problem;
 
 /// The first that QEMU's DHCP server hands out. Containers get the same network.
@@ -93,9 +93,10 @@ impl Lab {
                 let is_trusted = node.role == RoleName::ControlPlane;
                 let pool = config.pool.clone().filter(|_| is_trusted);
                 let role = node.role.with(secrets, found_until);
-                let own = node_config::compose(config.cluster.clone(), role, pool)?;
-                let given = if is_trusted || !is_secret { &seed[..] } else { &[] };
-                node.write_seed(user_data::followed_by(given, &user_data::render(&own)?).as_ref())?;
+                let given = (is_trusted || !is_secret).then(|| seed.clone()).into_iter().collect();
+                node.write_seed(
+                    node_config::user_data(&config.cluster, role, pool, given)?.as_ref(),
+                )?;
             }
         } else {
             lab.nodes.iter().try_for_each(|node| node.write_seed(&seed))?;
@@ -147,6 +148,7 @@ impl Lab {
             etcd: self.addresses(RoleName::Etcd).map(Host::Address).collect(),
             floating_address: settings.floating_address.and(Some(FLOATING_ADDRESS)),
             endpoint: Some(Endpoint { host, port: doors.api.local_addr()?.port() }),
+            hosts: Default::default(),
             ..settings
         };
         if let Err(invalid) = config.cluster.check() {

@@ -60,6 +60,14 @@ impl Store {
         sweep(kept, unneeded, dry_run)
     }
 
+    /// For a lock that has no home of its own, so that what it pins is not collected.
+    pub fn keep_lock(&self, text: &[u8]) -> Result<PathBuf> {
+        let folder = self.root.join("locks");
+        fs_err::create_dir_all(&folder)?;
+        let path = folder.join(Digest::of(text).to_string());
+        crate::atomic::write(&path, text).map(|()| path)
+    }
+
     fn needed(&self) -> Result<BTreeSet<(Shelf, Digest)>> {
         let mut needed = BTreeSet::new();
         for Entry { key, path, .. } in self.entries(&[Shelf::Users])? {

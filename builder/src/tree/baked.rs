@@ -1,7 +1,7 @@
 //! Container images baked into the root, as one OCI layout in which they share blobs.
 
 use anyhow::{Context, Result, bail, ensure};
-use kimg_firstboot::layout::{BAKED_IMAGES, IMAGE_NAME};
+use kimg_firstboot::layout::{BAKED_IMAGES, IMAGE_NAME, SYSTEM_IMAGES, short_name};
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
@@ -143,8 +143,20 @@ pub fn add_layout(
     root: &mut Tree,
     images: Vec<(&Located<Image>, Blobs)>,
 ) -> Result<Vec<(ImageName, Digest)>> {
-    let (mut entries, mut digests) = (Vec::new(), Vec::new());
+    let (mut entries, mut digests) = (inherited_entries(root)?, Vec::<(ImageName, _)>::new());
     for (image, Blobs { top, others }) in images {
+        let called = image.name.last_name();
+        let is_rival = |other: &str| SYSTEM_IMAGES.contains(&called) && short_name(other) == called;
+        if let Some((rival, _)) = digests.iter().find(|(other, _)| is_rival(other)) {
+            let cause =
+                format!("{rival} is called `{called}` too, and a node runs only one as that");
+            bail!(image.problem(cause).hint("`drop` the other, or give this one another `name`"));
+        }
+        entries.retain(|entry| {
+            let name = entry["annotations"][IMAGE_NAME].as_str().unwrap_or_default();
+            let is_same = |it: ImageName| it.identity() == image.name.identity();
+            !is_rival(name) && !ImageName::try_from(name.to_owned()).is_ok_and(is_same)
+        });
         let mut entry = describe(parse::<Document>(&top)?.media_type(), &top);
         entry["annotations"] = json!({ IMAGE_NAME: image.name, oci::REF_NAME: image.name });
         entries.push(entry);
@@ -156,11 +168,19 @@ pub fn add_layout(
             root.put_new(&path, Inode::holding(blob), &supplier)?;
         }
     }
-    if !entries.is_empty() {
+    if !digests.is_empty() {
         let supplier = Supplier::derived("image index");
         for (name, text) in [("index.json", &*oci::index(entries)), ("oci-layout", oci::LAYOUT)] {
             root.put(&format!("{BAKED_IMAGES}/{name}"), Inode::file(text)?, &supplier)?;
         }
     }
     Ok(digests)
+}
+
+/// A `base` that is itself a node image has baked images already.
+fn inherited_entries(root: &Tree) -> Result<Vec<Value>> {
+    let Some(index) = root.file(&format!("{BAKED_IMAGES}/index.json")) else {
+        return Ok(Vec::new());
+    };
+    Ok(parse::<Value>(index)?["manifests"].as_array().cloned().unwrap_or_default())
 }

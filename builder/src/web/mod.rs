@@ -80,13 +80,19 @@ fn read_ca(file: &Path) -> Result<Vec<Certificate>> {
     })
 }
 
-/// Follows redirects, but only for reading, and takes no login along to another origin.
+/// Follows redirects, and takes neither a login nor a body along to another origin.
 pub fn send(client: &Client, mut request: Request) -> Result<Response, Failure> {
     for _ in 0..=MAX_REDIRECTS {
-        let again = request.try_clone().filter(|request| request.method().is_safe());
+        let again = request.try_clone();
         let response = client.execute(request).map_err(failure)?;
         let elsewhere = location(&response).filter(|_| response.status().is_redirection());
-        let Some((again, url)) = again.zip(elsewhere) else { return Ok(response) };
+        let may_follow = |(again, url): &(Request, Url)| {
+            let keeps_method = matches!(response.status().as_u16(), 307 | 308);
+            again.method().is_safe() || keeps_method && url.origin() == again.url().origin()
+        };
+        let Some((again, url)) = again.zip(elsewhere).filter(may_follow) else {
+            return Ok(response);
+        };
         request = again;
         if url.origin() != request.url().origin() {
             request.headers_mut().remove(AUTHORIZATION);

@@ -84,9 +84,7 @@ impl Agent<'_> {
             // That step fails, and says why.
             return Err(self.bring_up_etcd().err().unwrap_or(Reported));
         }
-        loop {
-            thread::park();
-        }
+        super::rest()
     }
 
     fn bring_up_control_plane<'s>(

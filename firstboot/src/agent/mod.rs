@@ -20,6 +20,7 @@ use kimg_firstboot::layout::{BAKED_IMAGES, KUBELET};
 use kimg_firstboot::progress::LAST_STEP;
 use kimg_firstboot::remote;
 
+use crate::boot::medium::Medium;
 use crate::etcd::seat::Seat;
 use crate::host::Link;
 use crate::kube::api::Objects;
@@ -30,7 +31,7 @@ use crate::plan::Node;
 use crate::record::Record;
 use crate::registry::{self, BakedImages};
 use crate::step::{Reported, Step, step};
-use crate::{cni, host, metadata, system};
+use crate::{cni, host, install, metadata, system};
 
 const RETRY_AFTER: Duration = Duration::from_secs(15);
 
@@ -67,15 +68,26 @@ pub fn run() -> Result<Infallible> {
 
 fn become_node(images: &BakedImages) -> Result<Infallible, Reported> {
     let Purpose { name, config, metadata } = step("metadata", learn_purpose)?;
+    if Medium::is_in_use() {
+        if let Some(wanted) = &metadata.user_data.cloud_config.install {
+            step("install", |step| install::run(step, wanted))?;
+            rest();
+        }
+        step("memory", |_| {
+            ensure!(
+                config.iter().all(|config| matches!(config.role, Role::Worker(_))),
+                "only a worker can run from memory. Give this machine's cloud-config an `install` key"
+            );
+            Ok(())
+        })?;
+    }
     step("host", |step| host::set_up(step, &metadata, &name))?;
     let Some(mut config) = config else {
         step(LAST_STEP, |step| {
             step.note("the user-data has no `kimg:` key, so this machine joins no cluster");
             Ok(())
         })?;
-        loop {
-            thread::park();
-        }
+        rest();
     };
     let (link, seat) = step("network", |step| find_place(step, &config))?;
     // The record keeps this, so that no later image changes a node's network.
@@ -113,6 +125,12 @@ fn become_node(images: &BakedImages) -> Result<Infallible, Reported> {
             let _ = retries.recv_timeout(RETRY_AFTER);
         }
     })
+}
+
+fn rest() -> ! {
+    loop {
+        thread::park();
+    }
 }
 
 /// A node that is settled in its cluster goes by its record, and needs no metadata any more.

@@ -6,7 +6,7 @@ use anyhow::{Context, Result};
 use fs_err::os::unix::fs::FileExt;
 use fs_err::{File, OpenOptions};
 use gptman::{GPT, GPTHeader, GPTPartitionEntry};
-use kimg_firstboot::layout::{BLOCK, STATE_TYPE, Verity};
+use kimg_firstboot::layout::{BLOCK, ESP_TYPE, ISO_DESCRIPTOR, ISO_SIGNATURE, STATE_TYPE, Verity};
 use kimg_firstboot::pki::random;
 use uuid::Uuid;
 
@@ -23,6 +23,7 @@ pub fn random_id() -> Uuid {
 pub struct Disk {
     pub device: String,
     pub table: Table,
+    pub is_iso: bool,
     gpt: GPT,
 }
 
@@ -37,8 +38,10 @@ impl Disk {
         Ok(disks)
     }
 
-    fn open(device: String) -> Result<Self> {
-        let gpt = GPT::find_from(&mut File::open(&device)?)?;
+    pub fn open(device: String) -> Result<Self> {
+        let (mut file, mut descriptor) = (File::open(&device)?, [0; ISO_SIGNATURE.len()]);
+        let gpt = GPT::find_from(&mut file)?;
+        file.read_exact_at(&mut descriptor, ISO_DESCRIPTOR)?;
         let partitions = gpt.iter().filter(|(_, entry)| entry.is_used()).map(|(number, entry)| {
             let kind = Uuid::from_bytes_le(entry.partition_type_guid);
             Partition {
@@ -51,7 +54,15 @@ impl Disk {
             }
         });
         let id = Uuid::from_bytes_le(gpt.header.disk_guid);
-        Ok(Self { device, table: Table { id, partitions: partitions.collect() }, gpt })
+        let table = Table { id, partitions: partitions.collect() };
+        Ok(Self { device, table, is_iso: descriptor == ISO_SIGNATURE, gpt })
+    }
+
+    /// Gives `device` this table, in place of any that it has.
+    pub fn create(device: &str, table: Table) -> Result<Self> {
+        let gpt = GPT::new_from(&mut File::open(device)?, 512, table.id.to_bytes_le())?;
+        let mut disk = Self { device: device.into(), table: table.clone(), is_iso: false, gpt };
+        disk.write(table).map(|_| disk)
     }
 
     pub fn partition_device(&self, number: u32) -> String {
@@ -90,14 +101,18 @@ impl Disk {
     }
 
     /// The backup goes first, so that a power cut always leaves one whole table, and never a
-    /// backup older than the primary.
+    /// backup older than the primary. A new disk shows no table before it has the protective MBR.
     fn write(&mut self, table: Table) -> Result<File> {
         let mut file = OpenOptions::new().read(true).write(true).open(&self.device)?;
         let sector = self.gpt.sector_size;
         for partition in &table.partitions {
             let entry = &mut self.gpt[partition.number];
             if entry.is_unused() {
-                let name = if partition.kind == STATE_TYPE { "kimg-state" } else { "kimg-slot" };
+                let name = match partition.kind {
+                    ESP_TYPE => "esp",
+                    STATE_TYPE => "kimg-state",
+                    _ => "kimg-slot",
+                };
                 entry.partition_name = name.into();
             }
             entry.partition_type_guid = partition.kind.to_bytes_le();
@@ -119,11 +134,12 @@ impl Disk {
             partition_entry_lba: primary.last_usable_lba + 1,
             ..primary.clone()
         };
-        GPT::write_protective_mbr_into(&mut file, sector)?;
         for mut header in [backup, primary] {
             header.write_into(&mut file, sector, &entries)?;
             file.sync_all()?;
         }
+        GPT::write_protective_mbr_into(&mut file, sector)?;
+        file.sync_all()?;
         self.table = table;
         Ok(file)
     }
@@ -131,18 +147,17 @@ impl Disk {
 
 #[cfg(test)]
 mod tests {
-    use super::super::table::tests::{fresh, used};
+    use super::super::table::tests::used;
     use super::*;
 
     #[test]
     fn either_copy_of_a_written_table_is_enough() {
-        let mut image = tempfile::NamedTempFile::new().unwrap();
+        let image = tempfile::NamedTempFile::new().unwrap();
         image.as_file().set_len(8 << 30).unwrap();
         let device = image.path().to_str().unwrap().to_owned();
-        let gpt = GPT::new_from(&mut image, 512, [0; 16]).unwrap();
         let mut table = used();
         table.partitions[3].unformatted = true;
-        Disk { device: device.clone(), table: fresh(), gpt }.write(table.clone()).unwrap();
+        Disk::create(&device, table.clone()).unwrap();
 
         let reopen = || Disk::open(device.clone()).unwrap();
         assert_eq!((reopen().table, reopen().gpt.is_primary()), (table.clone(), true));

@@ -3,8 +3,8 @@
 use std::path::Path;
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, bail};
-use kimg_firstboot::layout::{INITRD_MODULES, SLOT_SIZE_ARGUMENT, Verity};
+use anyhow::{Result, bail};
+use kimg_firstboot::layout::{INITRD_MODULES, NETBOOT_IMAGE, STATE, Verity};
 use nix::errno::Errno;
 use nix::kmod::{ModuleInitFlags, finit_module};
 use nix::mount::MsFlags;
@@ -12,7 +12,8 @@ use uuid::Uuid;
 
 use super::choose::{Choice, choose};
 use super::disk::Disk;
-use super::{mount, remount, state, verity};
+use super::medium::{Medium, loop_device};
+use super::{kernel_argument, mount, remount, slot_size, state, verity};
 use crate::step::{Poll, Reported, Step, step};
 use crate::system;
 
@@ -36,29 +37,33 @@ pub fn prepare() -> Result<(), Reported> {
     let mounted = API_FILE_SYSTEMS
         .into_iter()
         .try_for_each(|(kind, path, options)| mount(kind, kind, path, MsFlags::MS_NOSUID, options));
-    let (mut disk, slot, verity) = step("disk", |step| {
+    let (own_disk, slot, verity) = step("disk", |step| {
         mounted?;
         load_modules(step)?;
-        let command_line = fs_err::read_to_string("/proc/cmdline")?;
-        let verity: Verity = argument(&command_line, Verity::ARGUMENT)?.parse()?;
-        let slot_size = argument(&command_line, SLOT_SIZE_ARGUMENT)?.parse()?;
-        let mut disk = find_disk(step)?;
-        let slot = disk.slot_holding(&verity)?;
-        disk.lay_out(slot_size)?;
-        Ok((disk, slot, verity))
+        let verity: Verity = kernel_argument(Verity::ARGUMENT)?.parse()?;
+        let medium = if Path::new(NETBOOT_IMAGE).exists() {
+            let device = loop_device(NETBOOT_IMAGE, 0)?;
+            fs_err::remove_file(NETBOOT_IMAGE)?;
+            device
+        } else {
+            let mut disk = find_disk(step)?;
+            if !disk.is_iso {
+                let slot = disk.partition_device(disk.slot_holding(&verity)?);
+                disk.lay_out(slot_size()?)?;
+                return Ok((Some(disk), slot, verity));
+            }
+            disk.device
+        };
+        Ok((None, loop_device(&medium, Medium::adopt(&medium)?.slot.start)?, verity))
     })?;
     step("root", |_| {
-        let device = verity::open(&disk.partition_device(slot), &verity)?;
-        mount("erofs", &device, NEW_ROOT, MsFlags::MS_RDONLY, "")?;
+        mount("erofs", &verity::open(&slot, &verity)?, NEW_ROOT, MsFlags::MS_RDONLY, "")?;
         switch_root()
     })?;
-    step("state", |step| state::mount_partition(step, &mut disk))
-}
-
-fn argument<'a>(command_line: &'a str, name: &str) -> Result<&'a str> {
-    let mut words = command_line.split_whitespace();
-    let value = words.find_map(|word| word.strip_prefix(name)?.strip_prefix('='));
-    value.with_context(|| format!("the kernel's command line has no {name}"))
+    step("state", |step| match own_disk {
+        Some(mut disk) => state::mount_partition(step, &mut disk),
+        None => mount("tmpfs", "tmpfs", STATE, MsFlags::empty(), "mode=755"),
+    })
 }
 
 fn load_modules(step: &Step) -> Result<()> {
@@ -96,6 +101,11 @@ fn find_disk(step: &Step) -> Result<Disk> {
         if disks.len() != count {
             (count, changed) = (disks.len(), Instant::now());
         }
+        // Firmware tells nothing of an ESP that it found through El Torito.
+        let was_booted = |disk: &Disk| booted.is_none_or(|id| disk.table.has_partition(id));
+        if let Some(at) = disks.iter().position(|disk| disk.is_iso && was_booted(disk)) {
+            return Ok(Poll::Ready(disks.swap_remove(at)));
+        }
         let tables: Vec<_> = disks.iter().map(|disk| &disk.table).collect();
         let names = |among: &[usize]| {
             among.iter().map(|&at| &*disks[at].device).collect::<Vec<_>>().join(", ")
@@ -104,7 +114,8 @@ fn find_disk(step: &Step) -> Result<Disk> {
             Choice::Use(at) if changed.elapsed() > SETTLING => Poll::Ready(disks.swap_remove(at)),
             Choice::Use(_) => Poll::Pending("disks to stop appearing".into()),
             Choice::NotFound => Poll::Pending(
-                "the boot disk; its driver may be missing from `initrd_modules` in the recipe"
+                "the boot disk; its driver may be missing from `initrd_modules` in the recipe, \
+                 or a netboot's `root` may not have fitted in memory"
                     .into(),
             ),
             Choice::Twins(twins) => bail!(

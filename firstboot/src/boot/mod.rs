@@ -2,10 +2,11 @@
 
 mod choose;
 mod container;
-mod disk;
+pub mod disk;
 mod initrd;
-mod state;
-mod table;
+pub mod medium;
+pub mod state;
+pub mod table;
 mod verity;
 mod writable;
 
@@ -14,6 +15,7 @@ use std::os::unix::process::CommandExt;
 use std::process::Command;
 
 use anyhow::{Context, Result};
+use kimg_firstboot::layout::SLOT_SIZE_ARGUMENT;
 use nix::mount::MsFlags;
 
 use crate::step::{Reported, step};
@@ -36,6 +38,17 @@ fn hand_over(prepared: Result<(), Reported>, arguments: &[&str]) -> ! {
     loop {
         std::thread::park();
     }
+}
+
+fn kernel_argument(name: &str) -> Result<String> {
+    let command_line = fs_err::read_to_string("/proc/cmdline")?;
+    let mut words = command_line.split_whitespace();
+    let value = words.find_map(|word| word.strip_prefix(name)?.strip_prefix('='));
+    Ok(value.with_context(|| format!("the kernel's command line has no {name}"))?.into())
+}
+
+pub fn slot_size() -> Result<u64> {
+    Ok(kernel_argument(SLOT_SIZE_ARGUMENT)?.parse()?)
 }
 
 fn mount(kind: &str, source: &str, target: &str, flags: MsFlags, options: &str) -> Result<()> {

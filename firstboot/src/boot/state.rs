@@ -13,11 +13,14 @@ use super::disk::Disk;
 use super::mount;
 use super::table::Partition;
 use crate::step::Step;
-use crate::system::{self, PUBLIC};
+use crate::system::{self, PRIVATE, PUBLIC};
 
 /// A file that is made with the file system. It holds the version of the layout within.
 const MARKER: &str = "kimg-state-version";
 type Layout = Version<1>;
+
+/// What a new file system starts with.
+const CONTENT: &str = "/run/kimg/new-state";
 
 const REPAIR: &str = "It was not formatted. Repair it with e2fsck from another machine, or write \
                       the image to the disk again to start afresh";
@@ -68,7 +71,10 @@ pub fn mount_partition(step: &Step, disk: &mut Disk) -> Result<()> {
     let found = Superblock::read(&device)?;
     let treatment = treatment(&partition, found);
     match treatment {
-        Treatment::Format => format(step, &device, partition.id)?,
+        Treatment::Format => {
+            step.note(&format!("formatting the new partition {device}"));
+            format(partition.id, &[&device])?;
+        }
         Treatment::Check => check(step, &device)?,
         Treatment::Damaged => bail!("{device} is damaged: it has no ext4 superblock. {REPAIR}"),
         Treatment::Foreign => bail!("{device} does not hold this node's file system. {REPAIR}"),
@@ -91,13 +97,20 @@ pub fn mount_partition(step: &Step, disk: &mut Disk) -> Result<()> {
     Ok(())
 }
 
-fn format(step: &Step, device: &str, id: Uuid) -> Result<()> {
-    step.note(&format!("formatting the new partition {device}"));
-    let content = "/run/kimg/new-state";
-    system::write(format!("{content}/{MARKER}"), serde_json::to_vec(&Layout::default())?, PUBLIC)?;
-    let id = id.to_string();
-    let options = ["-q", "-F", "-L", "kimg-state", "-U", &id, "-d", content, device];
-    system::run("/usr/sbin/mkfs.ext4", &options).map(drop)
+/// For a disk that has no table yet. `file` is a path on the node, with its text.
+pub fn format_within(disk: &str, state: &Partition, file: Option<(&str, String)>) -> Result<()> {
+    if let Some((path, text)) = file {
+        system::write(format!("{CONTENT}{path}"), text, PRIVATE)?;
+    }
+    let place = format!("offset={},nodiscard", state.bytes.start);
+    let size = format!("{}k", (state.bytes.end - state.bytes.start) >> 10);
+    format(state.id, &["-E", &place, disk, &size])
+}
+
+fn format(id: Uuid, place: &[&str]) -> Result<()> {
+    system::write(format!("{CONTENT}/{MARKER}"), serde_json::to_vec(&Layout::default())?, PUBLIC)?;
+    let options = ["-q", "-F", "-L", "kimg-state", "-U", &id.to_string(), "-d", CONTENT];
+    system::run("/usr/sbin/mkfs.ext4", &[&options, place].concat()).map(drop)
 }
 
 /// Makes only the repairs that e2fsck deems safe without a person.

@@ -3,11 +3,10 @@
 use std::ops::Range;
 
 use anyhow::{Result, bail, ensure};
-use kimg_firstboot::layout::{ESP_TYPE, SLOT_TYPE, STATE_TYPE};
+use kimg_firstboot::layout::{ESP_TYPE, SLOT_TYPE, SMALLEST_STATE, STATE_TYPE};
 use uuid::Uuid;
 
 const MIB: u64 = 1 << 20;
-const SMALLEST_STATE: u64 = 1024 * MIB;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Partition {

@@ -2,6 +2,7 @@
 
 pub mod cloud;
 mod component;
+mod host;
 mod names;
 pub mod network;
 mod pool;
@@ -23,13 +24,14 @@ use anyhow::{Context, bail};
 use serde::{Deserialize, Serialize};
 
 pub use component::{Component, Flags};
+pub use host::{CloudConfigText, ListedHost, MacAddress};
 pub use names::{DnsName, Endpoint, Host};
 pub use pool::Pool;
 pub use proxy::Proxy;
 pub use ranges::Family;
 pub use refusal::Refusal;
 pub use registry::{EVERY_REGISTRY, Mirror, Password, Registry};
-pub use role::Role;
+pub use role::{Role, RoleName};
 pub use secrets::{Epoch, EtcdSecrets, Invitation, Secrets};
 pub use settings::{API_PORT, Cni, Invalid, Settings};
 pub use token::JoinToken;

@@ -28,10 +28,11 @@ macro_rules! stored_as_text {
         }
     )*};
 }
+pub(super) use stored_as_text;
 stored_as_text!(DnsName, Host, Endpoint);
 
 /// A name as RFC 1123 has it, in lower case.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(try_from = "String", into = "String")]
 pub struct DnsName(String);
 

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use super::{DnsName, Invalid};
+use super::{CloudConfigText, DnsName, Invalid};
 
 const SPELLING: &str = "use up to 63 letters, digits and `-_.`; a key may start with `DOMAIN/`";
 
@@ -17,6 +17,8 @@ pub struct Pool {
     pub taints: Vec<Taint>,
     /// Fields of a KubeletConfiguration.
     pub kubelet: BTreeMap<String, Value>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub cloud_config: Option<CloudConfigText>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

@@ -1,6 +1,8 @@
 //! What a node is for, with as much of the secrets as that needs.
 
-use anyhow::Result;
+use std::str::FromStr;
+
+use anyhow::{Context, Error, Result};
 use serde::{Deserialize, Serialize};
 use time::OffsetDateTime;
 
@@ -78,5 +80,36 @@ impl Role {
             Self::Etcd { found_until, secrets } => Some((*found_until, (**secrets).clone())),
             Self::Worker(_) => None,
         }
+    }
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum RoleName {
+    ControlPlane,
+    Etcd,
+    #[default]
+    Worker,
+}
+
+impl RoleName {
+    /// By default, with the permit that came with the secrets.
+    pub fn with(self, secrets: &Secrets, found_until: Option<OffsetDateTime>) -> Role {
+        let found_until = found_until.unwrap_or(secrets.created.permit_end());
+        match self {
+            Self::ControlPlane => {
+                Role::ControlPlane { found_until, secrets: secrets.clone().into() }
+            }
+            Self::Etcd => Role::Etcd { found_until, secrets: secrets.for_etcd().into() },
+            Self::Worker => Role::worker(secrets),
+        }
+    }
+}
+
+impl FromStr for RoleName {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Self> {
+        serde_json::from_value(text.into()).ok().context("choose control-plane, etcd or worker")
     }
 }

@@ -8,7 +8,10 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
 use super::ranges::{self, Ipv6Ranges};
-use super::{Component, DnsName, Endpoint, Flags, Host, Pool, Proxy, Registry, pool};
+use super::{
+    CloudConfigText, Component, DnsName, Endpoint, Flags, Host, ListedHost, Pool, Proxy, Registry,
+    pool,
+};
 use crate::standing::Store;
 
 pub const API_PORT: u16 = 6443;
@@ -60,6 +63,10 @@ pub struct Settings {
     pub proxy: Option<Proxy>,
     #[serde(default)]
     pub registries: BTreeMap<String, Registry>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub cloud_config: Option<CloudConfigText>,
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub hosts: BTreeMap<DnsName, ListedHost>,
 }
 
 fn default_pod_range() -> Ipv4Net {
@@ -113,6 +120,7 @@ impl Settings {
     pub fn check(&self) -> Result<(), Invalid> {
         self.check_machines()?;
         self.check_ranges()?;
+        self.check_hosts()?;
         pool::check_annotations(&self.annotations)?;
         for (name, pool) in &self.pools {
             pool.check().map_err(|invalid| invalid.within(&["pools", name]))?;

@@ -3,6 +3,7 @@
 mod accounts;
 pub mod address;
 pub mod clock;
+pub mod disks;
 mod files;
 mod firewall;
 mod identity;
@@ -117,6 +118,6 @@ pub fn look_up(host: &str) -> Vec<IpAddr> {
     lines.filter_map(|line| line.split(' ').next()?.parse().ok()).collect()
 }
 
-fn digest(text: &str) -> Vec<u8> {
+pub fn digest(text: &str) -> Vec<u8> {
     ring::digest::digest(&ring::digest::SHA256, text.as_bytes()).as_ref().into()
 }

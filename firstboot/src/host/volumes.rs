@@ -1,15 +1,13 @@
 //! Data disks: found, formatted if blank, and mounted.
 
 use std::collections::BTreeMap;
-use std::path::Path;
-use std::process::Command;
 
 use anyhow::{Context, Result, bail};
 use kimg_firstboot::config::Version;
 use kimg_firstboot::config::cloud::{DiskChoice, FileSystem, NodePath, Volume};
 use serde::{Deserialize, Serialize};
-use serde_json::Value;
 
+use super::disks::{self, Content, Device, probe};
 use super::{digest, mounts};
 use crate::step::{Poll, Step};
 use crate::system::{self, PRIVATE};
@@ -30,17 +28,6 @@ struct Disk {
     /// Whether it is what the volume's description says.
     fits: bool,
     content: Content,
-}
-
-#[derive(Clone, Debug, PartialEq)]
-enum Content {
-    Blank,
-    FileSystem {
-        uuid: String,
-        label: String,
-    },
-    /// Partitions, or part of an array, a volume group and so on.
-    Other,
 }
 
 pub fn mount_all(step: &Step, volumes: &[Volume]) -> Result<()> {
@@ -113,78 +100,22 @@ fn choose(volume: &Volume, known: Option<&str>, disks: &[Disk]) -> Result<Poll<D
     Ok(ready(chosen, format!("{wanted}, for {folder}")))
 }
 
-/// The disks that are not mounted, in the order of their paths.
 fn free_disks(volume: &Volume, all: &[Volume]) -> Result<Vec<Disk>> {
-    let columns = "--output=PATH,TYPE,SIZE,SERIAL,WWN,RO,RM,MOUNTPOINT";
-    let listing = system::run("lsblk", &["--json", "--list", "--bytes", "--sort=PATH", columns])?;
-    let listing: Value = serde_json::from_str(&listing)?;
-    let mut disks = Vec::new();
-    for device in listing["blockdevices"].as_array().into_iter().flatten() {
-        let path = device["path"].as_str().unwrap_or_default();
-        let is_free =
-            device["mountpoint"].is_null() && device["ro"] == false && device["size"] != 0;
-        // A container sees its host's disks listed, but has no files for them.
-        if is_free && Path::new(path).exists() {
-            let is_named = |other: &Volume| !is_by_size(other) && fits(&other.disk, device);
-            let fits =
-                fits(&volume.disk, device) && !(is_by_size(volume) && all.iter().any(is_named));
-            disks.push(Disk { path: path.into(), fits, content: probe(path)? });
-        }
-    }
-    Ok(disks)
+    let describe = |device: Device| {
+        let is_named = |other: &Volume| !is_by_size(other) && device.fits(&other.disk);
+        let fits = device.fits(&volume.disk) && !(is_by_size(volume) && all.iter().any(is_named));
+        Ok(Disk { path: device.path().into(), fits, content: probe(device.path())? })
+    };
+    disks::list()?.into_iter().map(describe).collect()
 }
 
 fn is_by_size(volume: &Volume) -> bool {
     matches!(volume.disk, DiskChoice::Size(..))
 }
 
-fn fits(wanted: &DiskChoice, device: &Value) -> bool {
-    let text = |column: &str| device[column].as_str().unwrap_or_default().trim();
-    let is_disk = text("type") == "disk";
-    match wanted {
-        DiskChoice::Path(path) => {
-            let real = |path| std::fs::canonicalize(path).ok();
-            real(path.as_str()).is_some_and(|path| Some(path) == real(text("path")))
-        }
-        DiskChoice::Serial(serial) => is_disk && !serial.is_empty() && text("serial") == &**serial,
-        DiskChoice::Wwn(wwn) => {
-            is_disk && !wwn.is_empty() && DiskChoice::wwn(text("wwn")) == *wanted
-        }
-        DiskChoice::Size(least, most) => {
-            let is_sized =
-                device["size"].as_u64().is_some_and(|size| (*least..=*most).contains(&size));
-            is_disk && is_sized && device["rm"] == false
-        }
-    }
-}
-
-/// Blank means that blkid knows no signature on it. Zeros cannot be asked for, since a new
-/// encrypted cloud disk reads as noise.
-fn probe(path: &str) -> Result<Content> {
-    const NOTHING_FOUND: i32 = 2;
-    let output = Command::new("blkid").args(["--probe", "--output=export", path]).output();
-    let output = output.context("cannot run blkid")?;
-    let text = String::from_utf8_lossy(&output.stdout);
-    let tag = |name| text.lines().find_map(|line| line.strip_prefix(name)?.strip_prefix('='));
-    // blkid says the same of a disk that it cannot read.
-    let is_readable = || {
-        let read = |mut disk| std::io::Read::read_exact(&mut disk, &mut [0; 4096]);
-        output.stderr.is_empty() && std::fs::File::open(path).and_then(read).is_ok()
-    };
-    Ok(match (output.status.code(), tag("USAGE"), tag("UUID"), tag("PTTYPE")) {
-        (Some(NOTHING_FOUND), ..) if is_readable() => Content::Blank,
-        (Some(0), Some("filesystem"), Some(uuid), None) => Content::FileSystem {
-            uuid: uuid.into(),
-            label: tag("LABEL").unwrap_or_default().into(),
-        },
-        _ => Content::Other,
-    })
-}
-
 #[cfg(test)]
 mod tests {
     use kimg_firstboot::config::user_data::UserData;
-    use serde_json::json;
 
     use super::*;
 
@@ -224,20 +155,5 @@ mod tests {
         assert_eq!(index("serial: s", None, &[&foreign]).unwrap(), "0");
         assert!(chosen("serial: s", None, &[&other]).is_err());
         assert!(chosen("serial: s", None, &[&blank, &blank]).is_err());
-    }
-
-    #[test]
-    fn disks_fit_by_serial_number_wwn_or_size() {
-        let device = json!({
-            "type": "disk", "serial": "S1 ", "wwn": "0x5000c5", "size": 100u64 << 30, "rm": false,
-        });
-        for choice in ["serial: S1", "wwn: naa.5000C5", "size: 100G", "size: 107 GB", "size: 1GB.."]
-        {
-            assert!(fits(&volume(choice).disk, &device), "{choice}");
-        }
-        for choice in ["serial: S", "wwn: '0x5000'", "size: 100GB", "size: ..99GiB", "path: /none"]
-        {
-            assert!(!fits(&volume(choice).disk, &device), "{choice}");
-        }
     }
 }

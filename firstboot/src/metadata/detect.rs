@@ -11,6 +11,8 @@ use crate::system;
 
 /// A variable of the agent's that holds what would follow `ds=`.
 const VARIABLE: &str = "KIMG_DATASOURCE";
+/// Holds the same, on a disk that was installed from a netboot.
+pub const INSTALLED_SETTING: &str = "/var/lib/kimg/datasource.v1";
 const CLOUD_SERVICE: &str = "http://169.254.169.254";
 
 const SEED_FOLDERS: [&str; 3] =
@@ -52,6 +54,10 @@ pub struct Datasource {
     /// From `h=` and `i=`, for a seed that gives neither.
     pub hostname: Option<String>,
     pub instance_id: Option<String>,
+    /// From `ca=`: the one authority to trust, as DER in base64url. `kimg serve` sets it.
+    pub authority: Option<String>,
+    /// From `claim=`: a secret by which that server knows this disk from any other.
+    pub claim: Option<String>,
 }
 
 impl Datasource {
@@ -75,7 +81,8 @@ pub struct Clues {
 impl Clues {
     pub fn gather() -> Self {
         let read = |path: &str| std::fs::read_to_string(path).unwrap_or_default().trim().to_owned();
-        let variable = std::env::var(VARIABLE).ok();
+        let installed = || std::fs::read_to_string(INSTALLED_SETTING).ok();
+        let variable = std::env::var(VARIABLE).ok().or_else(installed);
         if system::in_container() {
             // The kernel's command line and the firmware's strings describe the host.
             return Self { variable, ..Self::default() };
@@ -92,16 +99,20 @@ impl Clues {
         }
     }
 
-    /// `None` means a seed that has not appeared yet.
-    pub fn datasource(&self, exists: impl Fn(&Path) -> bool) -> Result<Option<Datasource>> {
+    /// What follows `ds=`.
+    pub fn setting(&self) -> &str {
         let words = self.command_line.split_whitespace().chain(self.serial.split_whitespace());
         let mut settings = words.filter_map(|word| {
             word.trim_matches(['"', '\'']).trim_start_matches("ci.").strip_prefix("ds=")
         });
-        let setting = self.variable.as_deref().or(settings.next()).unwrap_or_default();
-        let mut options = setting.trim_matches(['"', '\'']).split(';');
+        self.variable.as_deref().or(settings.next()).unwrap_or_default().trim_matches(['"', '\''])
+    }
+
+    /// `None` means a seed that has not appeared yet.
+    pub fn datasource(&self, exists: impl Fn(&Path) -> bool) -> Result<Option<Datasource>> {
+        let mut options = self.setting().split(';');
         let named = platform_called(options.next().unwrap_or_default())?;
-        let option = |names: [&str; 2]| {
+        let option = |names: &[&str]| {
             let mut pairs = options.clone().filter_map(|option| option.split_once('='));
             pairs.find(|(name, _)| names.contains(name)).map(|(_, value)| value.to_owned())
         };
@@ -115,7 +126,7 @@ impl Clues {
             named.is_none_or(|named| named == *platform) && exists(Path::new(path))
         };
         let service = |platform| (platform, Place::Url(CLOUD_SERVICE.into()));
-        let found = match (named, option(["s", "seedfrom"])) {
+        let found = match (named, option(&["s", "seedfrom"])) {
             (Some(platform), Some(seed)) => Some((platform, place_at(&seed)?)),
             (Some(cloud @ (Platform::Ec2 | Platform::Gce)), None) => Some(service(cloud)),
             _ => {
@@ -123,9 +134,14 @@ impl Clues {
                 folders.into_iter().chain(volumes).find(is_there).or(cloud)
             }
         };
-        let (hostname, instance_id) =
-            (option(["h", "local-hostname"]), option(["i", "instance-id"]));
-        Ok(found.map(|(platform, place)| Datasource { platform, place, hostname, instance_id }))
+        Ok(found.map(|(platform, place)| Datasource {
+            platform,
+            place,
+            hostname: option(&["h", "local-hostname"]),
+            instance_id: option(&["i", "instance-id"]),
+            authority: option(&["ca"]),
+            claim: option(&["claim"]),
+        }))
     }
 
     fn cloud(&self) -> Option<Platform> {

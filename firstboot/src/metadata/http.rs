@@ -4,10 +4,11 @@ use std::net::SocketAddr;
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
+use base64::prelude::{BASE64_URL_SAFE_NO_PAD, Engine};
 use kimg_firstboot::config::user_data::MAX_UNPACKED;
 use ureq::config::Config;
 use ureq::http::{Request, StatusCode, Uri};
-use ureq::tls::{PemItem, RootCerts, TlsConfig, parse_pem};
+use ureq::tls::{Certificate, PemItem, RootCerts, TlsConfig, parse_pem};
 use ureq::unversioned::resolver::{ResolvedSocketAddrs, Resolver};
 use ureq::unversioned::transport::{DefaultConnector, NextTimeout};
 
@@ -22,36 +23,53 @@ pub enum Reply {
     Unavailable(String),
 }
 
-pub struct Url(Uri);
+pub struct Url {
+    uri: Uri,
+    /// In DER. If given, no other is trusted.
+    authority: Option<Vec<u8>>,
+}
 
 impl Url {
     pub fn parse(text: &str) -> Result<Self> {
         let uri = text.parse::<Uri>().ok().filter(|uri| uri.host().is_some());
-        uri.map(Self).context("the URL is malformed")
+        Ok(Self { uri: uri.context("the URL is malformed")?, authority: None })
+    }
+
+    pub fn trusting(self, authority: &str) -> Result<Self> {
+        let der = BASE64_URL_SAFE_NO_PAD.decode(authority).context("`ca=` is not base64url")?;
+        Ok(Self { authority: Some(der), ..self })
     }
 
     /// All that may be shown of it, since a path or a query can be a credential.
     pub fn host(&self) -> &str {
-        self.0.host().unwrap_or_default()
+        self.uri.host().unwrap_or_default()
     }
 
     pub fn addresses(&self) -> Vec<SocketAddr> {
-        addresses_of(&self.0)
+        addresses_of(&self.uri)
+    }
+
+    pub fn send(&self, method: &str, headers: &[(&str, &str)]) -> Result<Reply> {
+        self.exchange(method, headers, "")
+    }
+
+    pub fn post(&self, body: &str) -> Result<Reply> {
+        self.exchange("POST", &[], body)
     }
 
     /// A request with headers follows no redirect, which would hand a token to another host.
-    pub fn send(&self, method: &str, headers: &[(&str, &str)]) -> Result<Reply> {
+    fn exchange(&self, method: &str, headers: &[(&str, &str)], body: &str) -> Result<Reply> {
         let config = crate::kube::api::client()
             .timeout_connect(Some(Duration::from_secs(3)))
             .timeout_global(Some(Duration::from_secs(60)))
             .max_redirects(if headers.is_empty() { 5 } else { 0 })
-            .tls_config(tls()?);
+            .tls_config(tls(self.authority.as_deref())?);
         let agent = ureq::Agent::with_parts(config.build(), DefaultConnector::new(), Getent);
-        let request = Request::builder().method(method).uri(&self.0);
+        let request = Request::builder().method(method).uri(&self.uri);
         let request = headers.iter().fold(request, |it, (name, value)| it.header(*name, *value));
         let response = match method {
             "GET" => agent.run(request.body(())?),
-            _ => agent.run(request.body("")?),
+            _ => agent.run(request.body(body)?),
         };
         let reply = response.and_then(|mut response| match response.status() {
             StatusCode::OK => {
@@ -70,15 +88,23 @@ impl Url {
     }
 }
 
-fn tls() -> Result<TlsConfig> {
+fn tls(authority: Option<&[u8]>) -> Result<TlsConfig> {
+    let roots = match authority {
+        Some(der) => RootCerts::from([Certificate::from_der(der).to_owned()]),
+        None => systems_roots()?,
+    };
+    let config =
+        TlsConfig::builder().unversioned_rustls_crypto_provider(kimg_firstboot::remote::crypto());
+    Ok(config.root_certs(roots).build())
+}
+
+fn systems_roots() -> Result<RootCerts> {
     let bundle = system::read_if_present(TRUSTED)?.unwrap_or_default();
     let roots = parse_pem(&bundle).filter_map(|item| match item {
         Ok(PemItem::Certificate(certificate)) => Some(certificate),
         _ => None,
     });
-    let config =
-        TlsConfig::builder().unversioned_rustls_crypto_provider(kimg_firstboot::remote::crypto());
-    Ok(config.root_certs(RootCerts::from(roots)).build())
+    Ok(RootCerts::from(roots))
 }
 
 fn addresses_of(uri: &Uri) -> Vec<SocketAddr> {

@@ -3,6 +3,7 @@
 mod detect;
 mod http;
 mod platforms;
+mod reports;
 mod shell;
 mod source;
 #[cfg(test)]
@@ -16,12 +17,13 @@ use kimg_firstboot::config::network::Network;
 use kimg_firstboot::config::user_data::{Surroundings, UserData};
 use kimg_firstboot::config::yaml::member;
 use kimg_firstboot::config::{DnsName, Refusal};
+use kimg_firstboot::pki::random;
 use serde_json::{Value, json};
 
 use crate::host;
 use crate::step::Step;
-use detect::Datasource;
 pub use detect::Platform;
+use detect::{Clues, Datasource, INSTALLED_SETTING};
 pub use platforms::Instance;
 use source::{Answers, Live, Source};
 
@@ -50,6 +52,13 @@ pub fn obtain(step: &Step, is_settled: bool) -> Result<Metadata> {
     step.note(&format!("this is instance {} on {}", metadata.instance.id, metadata.platform));
     metadata.refusals().for_each(|refusal| step.note(&refusal.to_string()));
     Ok(metadata)
+}
+
+/// The file by which a disk that is being installed will find the same metadata, with its text.
+pub fn setting_for_disk() -> Option<(&'static str, String)> {
+    let clues = Clues::gather();
+    let setting = format!("{};claim={}", clues.setting(), hex::encode(random::<16>()));
+    (!clues.setting().is_empty()).then_some((INSTALLED_SETTING, setting))
 }
 
 fn ask(step: &Step, has_copy: bool) -> Result<Metadata> {

@@ -10,11 +10,12 @@ use anyhow::{Context, Result, anyhow, ensure};
 use base64::prelude::{BASE64_STANDARD, Engine};
 use kimg_firstboot::config::user_data::MAX_UNPACKED;
 use kimg_firstboot::config::{Version, redact};
+use kimg_firstboot::layout::{CLAIM_HEADER, PROGRESS_FILE};
 use serde::{Deserialize, Serialize};
 
 use super::detect::{Clues, Datasource, Place, Platform};
 use super::http::{Reply, Url};
-use super::shell;
+use super::{reports, shell};
 use crate::step::{Poll, Step};
 use crate::system::{self, PRIVATE};
 
@@ -122,11 +123,16 @@ impl<'a> Live<'a> {
         let datasource = waiter.until(|| {
             Ok(clues.datasource(Path::exists)?.map_or(Poll::Pending(awaited.into()), Poll::Ready))
         })?;
+        if let (Place::Url(base), Some(authority)) = (&datasource.place, &datasource.authority) {
+            reports::send_to(url_of(base, PROGRESS_FILE)?.trusting(authority)?);
+        }
         Ok(Self { waiter, answers: Answers::new(datasource), ec2_token: None })
     }
 
     fn download(&mut self, base: &str, name: &str) -> Result<Option<Vec<u8>>> {
-        let (url, platform) = (url_of(base, name)?, self.answers.datasource.platform);
+        let Datasource { platform, authority, claim, .. } = self.answers.datasource.clone();
+        let url = authority.iter().try_fold(url_of(base, name)?, |url, it| url.trusting(it))?;
+        let claim = authority.and(claim.as_deref()).map(|claim| (CLAIM_HEADER, claim));
         // A machine's seed is often published only after the machine has started.
         let is_awaited =
             platform == Platform::NoCloud && ["meta-data", "user-data"].contains(&name);
@@ -135,7 +141,7 @@ impl<'a> Live<'a> {
             let reply = match platform {
                 Platform::Ec2 => self.ask_ec2(base, &url)?,
                 Platform::Gce => url.send("GET", &[("Metadata-Flavor", "Google")])?,
-                Platform::NoCloud | Platform::OpenStack => url.send("GET", &[])?,
+                Platform::NoCloud | Platform::OpenStack => url.send("GET", claim.as_slice())?,
             };
             Ok(match reply {
                 Reply::Found(content) => Poll::Ready(Some(content)),

@@ -3,8 +3,14 @@ use super::*;
 
 fn read(platform: Platform, files: &[(&str, &str)]) -> Metadata {
     let place = Place::Url("http://169.254.169.254".into());
-    let mut answers =
-        Answers::new(Datasource { platform, place, hostname: None, instance_id: None });
+    let mut answers = Answers::new(Datasource {
+        platform,
+        place,
+        hostname: None,
+        instance_id: None,
+        authority: None,
+        claim: None,
+    });
     files.iter().for_each(|(name, content)| answers.record(name, content.as_bytes()));
     recall(answers).unwrap()
 }

@@ -6,6 +6,7 @@ use crate::tree::{Inode, Tree};
 
 const DEBIANS: &str = "/usr/share/ca-certificates";
 const LOCAL: &str = "/usr/local/share/ca-certificates";
+const BUNDLE: &str = "/etc/ssl/certs/ca-certificates.crt";
 const SELECTION: &str = "/etc/ca-certificates.conf";
 
 pub fn bundle(tree: &mut Tree) -> Result<()> {
@@ -22,10 +23,15 @@ pub fn bundle(tree: &mut Tree) -> Result<()> {
     let selection = tree.text(SELECTION)?.unwrap_or_default();
     let selected = selection.lines().map(|name| format!("{DEBIANS}/{}", name.trim()));
 
-    let mut bundle = String::new();
+    // A base image may have its authorities in the bundle alone.
+    let mut bundle = tree.text(BUNDLE)?.filter(|_| offered.is_empty()).unwrap_or_default();
+    let inherited = bundle.clone();
+    bundle.extend((!bundle.is_empty() && !bundle.ends_with('\n')).then_some('\n'));
     for path in selected.chain(under(tree, LOCAL)) {
         let Some(certificate) = tree.text(&path)? else { continue };
-        bundle.extend([certificate.trim_end(), "\n"]);
+        if !inherited.contains(certificate.trim()) {
+            bundle.extend([certificate.trim_end(), "\n"]);
+        }
         let name = path.rsplit('/').next().unwrap_or_default().trim_end_matches(".crt");
         let link = format!(
             "/etc/ssl/certs/{}.pem",
@@ -33,8 +39,8 @@ pub fn bundle(tree: &mut Tree) -> Result<()> {
         );
         tree.put_derived(&link, Inode::symlink(path), "CA bundle")?;
     }
-    if !bundle.is_empty() {
-        tree.put_derived("/etc/ssl/certs/ca-certificates.crt", Inode::file(bundle)?, "CA bundle")?;
+    if bundle.trim_end() != inherited.trim_end() {
+        tree.put_derived(BUNDLE, Inode::file(bundle)?, "CA bundle")?;
     }
     Ok(())
 }

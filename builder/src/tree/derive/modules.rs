@@ -95,6 +95,15 @@ impl<'a> KernelModules<'a> {
         Ok(order.into_iter().map(|index| &self.modules[index]).collect())
     }
 
+    /// The module of that name, or else all that have it as an alias, as `crc32c` is.
+    fn answering_to(&self, name: &str) -> Vec<usize> {
+        let has_alias = |&index: &usize| self.modules[index].values("alias").any(|it| it == name);
+        match self.by_name.get(&name_of(name)) {
+            Some(&index) => vec![index],
+            None => (0..self.modules.len()).filter(has_alias).collect(),
+        }
+    }
+
     fn visit(
         &self,
         index: usize,
@@ -117,7 +126,7 @@ impl<'a> KernelModules<'a> {
         let soft = module.values("softdep").filter(|_| with_soft).flat_map(|line| {
             line.split_whitespace().skip_while(|it| *it != "pre:").take_while(|it| *it != "post:")
         });
-        for &helpful in soft.filter_map(|name| self.by_name.get(&name_of(name))) {
+        for helpful in soft.flat_map(|name| self.answering_to(name)) {
             self.visit(helpful, with_soft, seen, order)?;
         }
         order.push(index);

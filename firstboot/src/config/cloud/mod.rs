@@ -14,7 +14,7 @@ use super::DnsName;
 use super::yaml::{Field, Word};
 pub use accounts::{Accounts, Password, PlatformKey, User};
 pub use files::{File, NodePath};
-pub use storage::{DiskChoice, FileSystem, Mount, Volume};
+pub use storage::{DiskChoice, FileSystem, Install, Mount, Volume};
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize)]
 pub struct CloudConfig {
@@ -25,6 +25,7 @@ pub struct CloudConfig {
     pub files: Vec<File>,
     pub mounts: Vec<Mount>,
     pub volumes: Vec<Volume>,
+    pub install: Option<Install>,
     pub time_servers: Vec<Word>,
     pub ca_certs: CaCerts,
     pub pods_reach_metadata: bool,
@@ -63,6 +64,7 @@ impl CloudConfig {
             files: files::read(&root.get("write_files"), &volumes)?,
             mounts: storage::mounts(root)?,
             volumes,
+            install: root.take("install")?,
             time_servers: time_servers(&root.get("ntp"))?,
             ca_certs: ca_certs(&root.get("ca_certs"))?,
             pods_reach_metadata: root.is_on("pods_reach_metadata")?,

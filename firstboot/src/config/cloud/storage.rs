@@ -1,4 +1,4 @@
-//! `mounts`, and kimg's own `volumes`.
+//! `mounts`, and kimg's own `volumes` and `install`.
 
 use std::fmt;
 
@@ -115,16 +115,7 @@ pub fn volumes(list: &Field) -> Result<Vec<Volume>> {
 
 impl FromField for Volume {
     fn from_field(field: &Field) -> Result<Self> {
-        let (wwn, size, mount) = (field.get("wwn"), field.get("size"), field.get("mount"));
-        let choices = [
-            field.take::<Option<_>>("path")?.map(DiskChoice::Path),
-            field.take::<Option<_>>("serial")?.map(DiskChoice::Serial),
-            wwn.is_given().then(|| read_wwn(&wwn)).transpose()?,
-            size.is_given().then(|| size.text_as(SIZES, size_range)).transpose()?,
-        ];
-        let Ok([disk]) = <[_; 1]>::try_from(Vec::from_iter(choices.into_iter().flatten())) else {
-            return Err(field.invalid("must have one of `path`, `serial`, `wwn` and `size`"));
-        };
+        let (disk, mount) = (field.read()?, field.get("mount"));
         let filesystem = match field.take::<Option<String>>("filesystem")?.as_deref() {
             None | Some("ext4") => FileSystem::Ext4,
             Some("xfs") => FileSystem::Xfs,
@@ -132,6 +123,44 @@ impl FromField for Volume {
         };
         let mount = mount_point(&mount, Some(mount.read()?))?;
         Ok(Self { mount, disk, filesystem, options: field.take("options")? })
+    }
+}
+
+/// Where a machine that runs from an ISO or a netboot is to put its image.
+#[derive(Clone, Debug, PartialEq, Serialize)]
+pub struct Install {
+    pub disk: DiskChoice,
+    /// Any text. It lets a disk that holds data be overwritten, once.
+    pub wipe: Option<String>,
+}
+
+impl FromField for Install {
+    fn from_field(field: &Field) -> Result<Self> {
+        // `wipe: false` must not be taken for a word.
+        let is_word = |text: &str| {
+            let switches =
+                ["", "0", "1", "true", "false", "yes", "no", "on", "off", "never", "none"];
+            (!switches.contains(&&*text.trim().to_lowercase())).then(|| text.trim().to_owned())
+        };
+        let (wipe, what) = (field.get("wipe"), "a word not used before, such as today's date");
+        let wipe = wipe.is_given().then(|| wipe.text_as(what, is_word)).transpose()?;
+        Ok(Self { disk: field.read()?, wipe })
+    }
+}
+
+impl FromField for DiskChoice {
+    fn from_field(field: &Field) -> Result<Self> {
+        let (wwn, size) = (field.get("wwn"), field.get("size"));
+        let choices = [
+            field.take::<Option<_>>("path")?.map(Self::Path),
+            field.take::<Option<_>>("serial")?.map(Self::Serial),
+            wwn.is_given().then(|| read_wwn(&wwn)).transpose()?,
+            size.is_given().then(|| size.text_as(SIZES, size_range)).transpose()?,
+        ];
+        match <[_; 1]>::try_from(Vec::from_iter(choices.into_iter().flatten())) {
+            Ok([disk]) => Ok(disk),
+            Err(_) => Err(field.invalid("must have one of `path`, `serial`, `wwn` and `size`")),
+        }
     }
 }
 

@@ -137,13 +137,15 @@ pub fn render(config: &NodeConfig) -> Result<String> {
     Ok(text)
 }
 
-/// User-data of any kind, and after it a cloud-config, as one MIME message.
-pub fn followed_by(user_data: &[u8], cloud_config: &str) -> String {
-    let first = BASE64_STANDARD.encode(user_data);
+/// Pieces of user-data of any kind, and after them a cloud-config, as one MIME message.
+pub fn followed_by(pieces: &[impl AsRef<[u8]>], cloud_config: &str) -> String {
+    let part = |piece| {
+        format!("--kimg\nContent-Transfer-Encoding: base64\n\n{}\n", BASE64_STANDARD.encode(piece))
+    };
     format!(
-        "Content-Type: multipart/mixed; boundary=kimg\nMIME-Version: 1.0\n\n\
-         --kimg\nContent-Transfer-Encoding: base64\n\n{first}\n\
-         --kimg\nContent-Type: text/cloud-config\n\n{cloud_config}\n--kimg--\n"
+        "Content-Type: multipart/mixed; boundary=kimg\nMIME-Version: 1.0\n\n{}\
+         --kimg\nContent-Type: text/cloud-config\n\n{cloud_config}\n--kimg--\n",
+        pieces.iter().map(part).collect::<String>()
     )
 }
 

@@ -76,7 +76,7 @@ fn every_wrapping_in_every_other_means_the_same() {
         <[u8]>::to_vec,
         gzip,
         |bytes| (BASE64_STANDARD.encode(bytes) + "\r\n").into(),
-        |bytes| followed_by(bytes, "").into(),
+        |bytes| followed_by(&[bytes], "").into(),
     ];
     for text in &texts {
         for (inner, outer) in wrappings.iter().flat_map(|a| wrappings.iter().map(move |b| (a, b))) {

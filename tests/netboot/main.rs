@@ -1,0 +1,61 @@
+//! `kimg serve`, in a network of the test's own that has no route out. These tests need root.
+
+mod machines;
+mod protocols;
+
+use std::fs::File;
+use std::process::{Child, Command};
+use std::time::Duration;
+
+use kimg_tests::node::within;
+use kimg_tests::project::Project;
+use nix::sched::{CloneFlags, unshare};
+
+const SERVER: &str = "192.0.2.1";
+const CLUSTER: &str = "name = 'rack'\ncontrol_plane = ['192.0.2.11']\n";
+
+/// Ends with the test.
+struct Running(Child);
+
+impl Running {
+    fn start(command: &mut Command) -> Self {
+        Self(command.spawn().unwrap())
+    }
+}
+
+impl Drop for Running {
+    fn drop(&mut self) {
+        self.0.kill().and_then(|()| self.0.wait()).unwrap();
+    }
+}
+
+/// Builds the recipe, then moves the calling thread to a new network with the bridge `rack`.
+fn site(recipe: &str, hosts: &str) -> Project {
+    let project = Project::with_shared_store(recipe);
+    project.write("cluster.toml", [CLUSTER, hosts].concat());
+    project.run("cluster init cluster.toml");
+    project.run("build --format pxe");
+    unshare(CloneFlags::CLONE_NEWNET).unwrap();
+    project.shell(&format!(
+        "ip link set lo up; ip link add rack up type bridge; ip address add {SERVER}/24 dev rack"
+    ));
+    project
+}
+
+fn serve(project: &Project, options: &str) -> Running {
+    let mut serve =
+        project.kimg(&format!("serve --cluster cluster.toml --interface rack {options}"));
+    let server = Running::start(serve.stderr(File::create(project.path("progress")).unwrap()));
+    await_text(project, "progress", "serving at", Duration::from_secs(120));
+    server
+}
+
+#[track_caller]
+fn await_text(project: &Project, file: &str, text: &str, limit: Duration) {
+    within(limit, || {
+        let said =
+            String::from_utf8_lossy(&std::fs::read(project.path(file)).unwrap()).into_owned();
+        assert!(said.contains(text) || !said.contains(": failed: "), "{said}");
+        if said.contains(text) { Ok(()) } else { Err(format!("no {text:?} in:\n{said}")) }
+    });
+}
