@@ -14,6 +14,7 @@ mod parallel;
 mod path;
 pub mod problem;
 mod progress;
+mod publish;
 mod recipe;
 mod registry;
 pub mod run;

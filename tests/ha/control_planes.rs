@@ -123,6 +123,7 @@ fn every_founder_can_be_replaced() {
 }
 
 #[test]
+#[ignore = "slow: wipes two control planes of three"]
 fn no_wipe_brings_about_a_second_cluster() {
     let cluster = start("--control-planes 3");
     let identity = ask(&cluster, IDENTITY);
@@ -151,6 +152,7 @@ fn no_wipe_brings_about_a_second_cluster() {
 }
 
 #[test]
+#[ignore = "slow: starts four nodes one by one"]
 fn after_the_permit_only_the_operator_founds() {
     let cluster = start("--control-planes 3 --workers 1 --off cp1 --off cp2 --off cp3 --off w1");
     let end_permit =

@@ -5,11 +5,11 @@ use std::process::{Command, Stdio};
 use std::time::Duration;
 
 use kimg::run::qemu::{self, Accelerator};
-use kimg_tests::assert_has;
 use kimg_tests::node::turn;
 use kimg_tests::project::Project;
+use kimg_tests::{Running, assert_has};
 
-use crate::{Running, await_text, serve, site};
+use crate::{await_text, serve, site};
 
 const RECIPE: &str = "extends = ['kimg:lab', 'kimg:metal']";
 const MAC: &str = "52:54:00:00:00:0a";

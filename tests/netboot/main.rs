@@ -4,30 +4,15 @@ mod machines;
 mod protocols;
 
 use std::fs::File;
-use std::process::{Child, Command};
 use std::time::Duration;
 
+use kimg_tests::Running;
 use kimg_tests::node::within;
 use kimg_tests::project::Project;
 use nix::sched::{CloneFlags, unshare};
 
 const SERVER: &str = "192.0.2.1";
 const CLUSTER: &str = "name = 'rack'\ncontrol_plane = ['192.0.2.11']\n";
-
-/// Ends with the test.
-struct Running(Child);
-
-impl Running {
-    fn start(command: &mut Command) -> Self {
-        Self(command.spawn().unwrap())
-    }
-}
-
-impl Drop for Running {
-    fn drop(&mut self) {
-        self.0.kill().and_then(|()| self.0.wait()).unwrap();
-    }
-}
 
 /// Builds the recipe, then moves the calling thread to a new network with the bridge `rack`.
 fn site(recipe: &str, hosts: &str) -> Project {

@@ -13,7 +13,7 @@ mod tokens;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-pub use command::{assert_has, attempt, shell, succeed};
+pub use command::{Running, assert_has, attempt, shell, succeed};
 use sha2::{Digest, Sha256};
 
 /// For scripts: `mirror Debian` and `mirror Debian-Security` print the machine's own.

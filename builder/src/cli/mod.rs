@@ -5,6 +5,7 @@ mod check;
 mod diff;
 mod init;
 mod inspect;
+mod publish;
 mod run;
 mod serve;
 mod share;
@@ -49,6 +50,9 @@ enum Command {
     Bundle(share::BundleArgs),
     /// Build the OCI image, and send a registry what it lacks of it
     Push(share::PushArgs),
+    /// Build the disk, and make it an image in a cloud
+    #[command(subcommand)]
+    Publish(publish::Command),
     /// Rebuild from the locked downloads alone, and compare bytes
     Verify(verify::Args),
     /// Validate a recipe, a cluster file or user-data
@@ -94,6 +98,7 @@ impl Cli {
             Command::Fetch(args) => build::fetch(args)?,
             Command::Bundle(args) => share::bundle(args)?,
             Command::Push(args) => share::push(args)?,
+            Command::Publish(command) => publish::run(command)?,
             Command::Verify(args) => verify::run(args)?,
             Command::Check(args) => check::run(args)?,
             Command::Inspect(args) => inspect::run(args)?,

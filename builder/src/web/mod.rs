@@ -17,7 +17,7 @@ use reqwest::Certificate;
 use reqwest::blocking::{Client, Request, Response};
 use reqwest::header::{AUTHORIZATION, HeaderMap, HeaderName, LOCATION};
 use reqwest::redirect::Policy;
-pub use retry::{Failure, Refusal, retry};
+pub use retry::{Failure, Pause, Refusal, retry};
 use url::Url;
 
 use crate::problem::Problem;

@@ -1,0 +1,137 @@
+"""moto and a Cloud Storage emulator behind one unreliable front, which prints its URL.
+
+botocore checks each signature. Compute Engine has no emulator, so its few calls are answered here.
+`/state` tells what is stored, and `/refuse` makes the next image fail.
+"""
+
+import base64
+import hashlib
+import itertools
+import logging
+import threading
+from typing import Any
+
+import requests
+from botocore.auth import SigV4Auth
+from botocore.awsrequest import AWSRequest
+from botocore.credentials import Credentials
+from flask import Flask, Response, request
+from flask.typing import ResponseReturnValue
+from gcp_storage_emulator.server import create_server
+from moto.core import DEFAULT_ACCOUNT_ID
+from moto.ebs.models import ebs_backends
+from moto.ec2.models import ec2_backends
+from moto.server import ThreadedMotoServer
+from werkzeug.serving import make_server
+
+REGION = "eu-west-1"
+STORAGE = "http://127.0.0.1:9023"
+FAULTS = [("RequestThrottledException", 400), ("", 429), ("", 500), ("", 503)]
+
+front = Flask(__name__)
+counter = itertools.count(1)
+images: dict[str, dict[str, Any]] = {}
+registered: dict[str, str] = {}
+refusing = threading.Event()
+session = requests.Session()
+session.trust_env = False
+
+
+@front.before_request
+def fail_now_and_then() -> ResponseReturnValue | None:
+    number = next(counter)
+    if number % 23 != 4 or request.path in ("/state", "/refuse"):
+        return None
+    request.get_data()
+    return FAULTS[number // 23 % len(FAULTS)]
+
+
+@front.route("/refuse")
+def refuse() -> ResponseReturnValue:
+    refusing.set()
+    return ""
+
+
+@front.route("/state")
+def state() -> ResponseReturnValue:
+    known = ec2_backends[DEFAULT_ACCOUNT_ID][REGION].snapshots
+    hashes = []
+    for name, snapshot in ebs_backends[DEFAULT_ACCOUNT_ID][REGION].snapshots.items():
+        blocks = sorted(snapshot.blocks.items(), key=lambda item: int(item[0]))
+        if name in known:
+            hashes.append(hashlib.sha256(b"".join(it.block_data for _, it in blocks)).hexdigest())
+    objects = session.get(f"{STORAGE}/storage/v1/b/staging/o").json().get("items", [])
+    return {"snapshots": hashes, "registered": registered, "images": images, "objects": objects}
+
+
+def forward(server: str) -> Response:
+    url, body = server + request.full_path.rstrip("?"), request.get_data()
+    reply = session.request(
+        request.method, url, data=body, headers=dict(request.headers), allow_redirects=False
+    )
+    kept = {name: reply.headers[name] for name in ("Location", "Range") if name in reply.headers}
+    kept = {name: value.replace(STORAGE + "/", request.host_url) for name, value in kept.items()}
+    return Response(reply.content, reply.status_code, kept)
+
+
+def is_signed() -> bool:
+    fields = dict(it.split("=") for it in request.headers["Authorization"].split(" ", 1)[1].split(", "))
+    headers = {name: request.headers[name] for name in fields["SignedHeaders"].split(";")}
+    copy = AWSRequest(request.method, request.url, headers, request.get_data())
+    copy.context["timestamp"] = request.headers["x-amz-date"]
+    signer = SigV4Auth(Credentials("id", "secret"), fields["Credential"].split("/")[3], REGION)
+    statement = signer.string_to_sign(copy, signer.canonical_request(copy))
+    return bool(signer.signature(statement, copy) == fields["Signature"])
+
+
+@front.route("/", methods=["POST"])
+@front.route("/snapshots", methods=["POST"])
+@front.route("/snapshots/<path:_rest>", methods=["POST", "PUT"])
+def aws(_rest: str = "") -> ResponseReturnValue:
+    if not is_signed():
+        return "SignatureDoesNotMatch", 403
+    checksum = base64.b64encode(hashlib.sha256(request.get_data()).digest()).decode()
+    if request.method == "PUT" and checksum != request.headers["x-amz-Checksum"]:
+        return "the checksum is wrong", 400
+    if request.form.get("Action") == "RegisterImage":
+        if refusing.is_set():
+            refusing.clear()
+            return "UnauthorizedOperation", 403
+        registered.update(request.form)
+    return forward("http://127.0.0.1:5000")
+
+
+@front.route("/compute/projects/p/global/images", methods=["POST"])
+def insert_image() -> ResponseReturnValue:
+    image = request.get_json()
+    if refusing.is_set():
+        refusing.clear()
+        return {"name": "refused"}
+    bucket, name = image["rawDisk"]["source"].split("/")[3:]
+    archive = session.get(f"{STORAGE}/download/storage/v1/b/{bucket}/o/{name}?alt=media").content
+    images[image["name"]] = image | {"status": "READY", "sha256": hashlib.sha256(archive).hexdigest()}
+    return {"name": "made"}
+
+
+@front.route("/compute/projects/p/global/operations/<name>")
+def operation(name: str) -> ResponseReturnValue:
+    error = {"error": {"errors": [{"code": "QUOTA_EXCEEDED"}]}} if name == "refused" else {}
+    return {"status": "DONE"} | error
+
+
+@front.route("/compute/projects/p/global/images/<name>")
+def get_image(name: str) -> ResponseReturnValue:
+    return images.get(name) or ("", 404)
+
+
+@front.route("/<path:_rest>", methods=["POST", "PUT", "DELETE"])
+def storage(_rest: str) -> ResponseReturnValue:
+    return forward(STORAGE) if request.headers["Authorization"] == "Bearer token" else ("", 401)
+
+
+logging.disable(logging.INFO)
+ThreadedMotoServer("127.0.0.1", 5000, verbose=False).start()
+create_server("127.0.0.1", 9023, in_memory=True, default_bucket="staging").start()
+server = make_server("127.0.0.1", 0, front, threaded=True)
+print(f"http://127.0.0.1:{server.server_port}", flush=True)
+server.serve_forever()

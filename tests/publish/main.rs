@@ -1,0 +1,86 @@
+//! `kimg publish`, against stand-ins in a network of the test's own. These tests need root.
+
+use std::io::{BufRead, BufReader};
+use std::process::{Command, Stdio};
+
+use kimg_tests::project::Project;
+use kimg_tests::{Running, assert_has, attempt, target_folder, workspace};
+use nix::sched::{CloneFlags, unshare};
+use serde_json::{Value, json};
+
+struct Clouds {
+    project: Project,
+    url: String,
+    _servers: Running,
+}
+
+impl Clouds {
+    fn with_built(recipe: &str, format: &str) -> Self {
+        let mut project = Project::with_shared_store(&format!("extends = ['{recipe}']"));
+        project.run(&format!("build --format {format}"));
+        unshare(CloneFlags::CLONE_NEWNET).unwrap();
+        project.shell("ip link set lo up");
+        let mut python = Command::new(target_folder().join("tools/python/bin/python"));
+        python
+            .arg(workspace().join("tests/publish/clouds.py"))
+            .env("MOTO_EC2_LOAD_DEFAULT_AMIS", "false");
+        let mut servers = Running::start(python.stdout(Stdio::piped()));
+        let url = BufReader::new(servers.0.stdout.take().unwrap()).lines().next().unwrap().unwrap();
+        for (name, value) in [
+            ("NO_PROXY", "127.0.0.1"),
+            ("AWS_ACCESS_KEY_ID", "id"),
+            ("AWS_SECRET_ACCESS_KEY", "secret"),
+            ("AWS_SESSION_TOKEN", "session"),
+            ("AWS_ENDPOINT_URL", &url),
+            ("CLOUDSDK_AUTH_ACCESS_TOKEN", "token"),
+            ("STORAGE_EMULATOR_HOST", &url),
+            ("CLOUDSDK_API_ENDPOINT_OVERRIDES_COMPUTE", &format!("{url}/compute/")),
+        ] {
+            project.set_variable(name, value);
+        }
+        Self { project, url, _servers: servers }
+    }
+
+    fn get(&self, path: &str) -> String {
+        self.project.shell(&format!("curl -fsS --noproxy '*' {}/{path}", self.url))
+    }
+
+    /// Publishes in vain, then for real, then again. Returns the id, and what the cloud holds.
+    fn publish(&self, command: &str, refusal: &str) -> (String, Value) {
+        let state = || serde_json::from_str::<Value>(&self.get("state")).unwrap();
+        let empty = state();
+        self.get("refuse");
+        let said = attempt(&mut self.project.kimg(command)).unwrap_err();
+        [refusal, "retrying"].iter().for_each(|part| assert_has(&said, part));
+        assert_eq!(state(), empty);
+
+        let (id, published) = (self.project.run(command), state());
+        assert!(!self.project.progress(command).contains("uploading"));
+        assert_eq!((self.project.run(command), state()), (id.clone(), published.clone()));
+        (id, published)
+    }
+
+    fn hash_of(&self, output: &str) -> String {
+        self.project.shell(&format!("sha256sum out/{output} | head -c 64"))
+    }
+}
+
+#[test]
+fn a_snapshot_reads_back_equal_to_the_disk() {
+    let clouds = Clouds::with_built("kimg:aws", "raw");
+    let (id, state) = clouds.publish("publish aws --region eu-west-1", "UnauthorizedOperation");
+    assert!(id.starts_with("ami-"), "{id}");
+    assert_eq!(state["snapshots"], json!([clouds.hash_of("t.raw")]));
+    let settings = ["BootMode", "EnaSupport", "ImdsSupport"].map(|it| &state["registered"][it]);
+    assert_eq!(settings, ["uefi", "true", "v2.0"]);
+}
+
+#[test]
+fn an_image_is_made_from_the_archive_which_is_then_deleted() {
+    let clouds = Clouds::with_built("kimg:gce", "gce");
+    let (id, state) = clouds.publish("publish gce --project p --bucket staging", "QUOTA_EXCEEDED");
+    let image = &state["images"][id.strip_prefix("projects/p/global/images/").unwrap()];
+    assert_eq!(image["sha256"], clouds.hash_of("t.gce.tar.gz"));
+    assert_has(&image["guestOsFeatures"].to_string(), "UEFI_COMPATIBLE");
+    assert_eq!(state["objects"], json!([]));
+}
