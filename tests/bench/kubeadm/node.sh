@@ -46,6 +46,8 @@ kubernetesVersion: $version
 controlPlaneEndpoint: 10.0.2.15:6443
 encryptionAlgorithm: ECDSA-P256
 etcd: { local: { imageTag: 3.5.16-0 } }
+controllerManager: # Its usual folder is in the read-only root.
+  extraArgs: [{ name: flex-volume-plugin-dir, value: /var/lib/kubelet/volumeplugins }]
 ---
 END
 
