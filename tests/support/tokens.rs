@@ -9,7 +9,7 @@ use base64::prelude::{BASE64_URL_SAFE_NO_PAD, Engine};
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
-use crate::registry::encoded_login;
+use crate::registry::{PASSWORD, USER, encoded_login};
 use crate::server::{Reply, Request, Server};
 use crate::shell;
 
@@ -63,7 +63,8 @@ fn grant(request: &Request) -> Option<Vec<Value>> {
     let query = query.replace("%3A", ":").replace("%2F", "/").replace("%2C", ",");
     let values = |key| query.split('&').filter_map(move |pair| pair.strip_prefix(key));
     let is_user = match (request.headers.get("authorization"), values("refresh_token=").next()) {
-        (None, None) => false,
+        // containerd sends its login in the form.
+        (None, None) => values("username=").eq([USER]) && values("password=").eq([PASSWORD]),
         (Some(login), _) if *login == format!("Basic {}", encoded_login()) => true,
         (_, Some(REFRESH_TOKEN)) => true,
         _ => return None,
