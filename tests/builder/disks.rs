@@ -36,7 +36,7 @@ fn each_holds_the_raw_disk() {
     assert_has(&gce, "No problems found");
 
     project.shell(
-        "cpio --quiet --extract <out/pxe/root
+        "(($(stat -c %s out/pxe/initrd) % 4 == 0)); cpio --quiet --extract <out/pxe/root
         tail --bytes $(stat -c %s files/ROOT.IMG) kimg-image | cmp - files/ROOT.IMG",
     );
     project.run("verify");

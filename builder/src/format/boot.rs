@@ -108,8 +108,6 @@ fn initrd(microcode: &Files, files: &Files) -> Result<Vec<u8>> {
     let mut initrd =
         if microcode.is_empty() { Vec::new() } else { archive(Vec::new(), microcode)? };
     initrd.extend(content::compress(&archive(special, files)?)?);
-    // A netboot puts another archive right behind it, and the kernel wants that aligned.
-    initrd.resize(initrd.len().next_multiple_of(4), 0);
     Ok(initrd)
 }
 

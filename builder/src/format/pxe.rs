@@ -58,7 +58,11 @@ impl Part {
         match self {
             Self::Script => out.write_all(script(&disk.cmdline).as_bytes())?,
             Self::Kernel => out.write_all(&disk.boot.kernel)?,
-            Self::Initrd => out.write_all(&disk.boot.initrd)?,
+            Self::Initrd => {
+                out.write_all(&disk.boot.initrd)?;
+                // The loader puts the root right behind it, and the kernel wants that aligned.
+                out.set_len(disk.boot.initrd.len().next_multiple_of(4) as u64)?;
+            }
             Self::Root => write_root(disk, out)?,
             Self::BiosLoader | Self::UefiLoader => {
                 let loader = self.path_in_image().and_then(|path| tree.file(&path));
