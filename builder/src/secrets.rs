@@ -1,9 +1,7 @@
 //! Recognises files that hold a cluster's keys, so that none gets into an image.
 
+use kimg_firstboot::config::SECRETS_MARKER;
 use kimg_firstboot::config::user_data::{cloud_configs_in, is_user_data};
-
-/// Stands at the top of every secrets file.
-pub const MARKER: &str = "kimg-cluster-secrets";
 
 /// Whether `file` is a secrets file, user-data with keys in it, or a kubeconfig with one.
 pub fn are_in(file: &[u8]) -> bool {
@@ -14,7 +12,7 @@ fn show_in(file: &[u8]) -> bool {
     /// How a PEM block starts, in base64.
     const ENCODED_PEM: &str = "LS0tLS1CRUdJT";
     let text = String::from_utf8_lossy(file);
-    text[..text.floor_char_boundary(200)].contains(MARKER)
+    text[..text.floor_char_boundary(200)].contains(SECRETS_MARKER)
         || text.contains("kimg:") && text.contains("PRIVATE KEY-----")
         || text.contains("kimg:")
             && text.contains("join_token: ")

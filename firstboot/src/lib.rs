@@ -7,5 +7,6 @@ pub mod layout;
 pub mod pki;
 pub mod progress;
 pub mod remote;
+pub mod sigv4;
 pub mod splice;
 pub mod standing;

@@ -2,6 +2,7 @@
 
 mod agent;
 mod boot;
+mod cloud;
 mod cni;
 mod etcd;
 mod host;

@@ -1,6 +1,6 @@
 //! Times kimg beside mkosi and the boot floor, in one run. `scripts/bench` starts it.
 //!
-//! Arguments choose among `build`, `memory`, `boot`, `cluster`, `formats`, `fetch` and `ballast`.
+//! Arguments choose among the names of the parts below.
 
 mod boot;
 mod build;
@@ -27,6 +27,7 @@ fn main() {
         ("boot", boot::speed),
         ("cluster", boot::clusters),
         ("formats", metal::formats),
+        ("serve", metal::serve),
         ("fetch", images::fetch),
         ("ballast", images::ballast),
     ];

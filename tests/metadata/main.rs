@@ -1,5 +1,6 @@
 //! Nodes that set themselves up from metadata. These tests need root.
 
+mod clouds;
 mod machine;
 mod service;
 
@@ -25,6 +26,15 @@ const EC2: [(&str, &str); 7] = [
     ("placement/region", "eu-west-1"),
     ("public-keys/", "0=mine"),
     ("public-keys/0/openssh-key", "ssh-ed25519 AAAA mine\n"),
+];
+
+const GCE: [(&str, &str); 6] = [
+    ("instance/id", "42"),
+    ("instance/name", "web"),
+    ("instance/hostname", "web.c.shop.internal"),
+    ("instance/zone", "projects/1/zones/europe-west1-b"),
+    ("instance/machine-type", "projects/1/machineTypes/e2-small"),
+    ("project/project-id", "shop"),
 ];
 
 fn network_of(node: &Node) -> File {
@@ -154,16 +164,8 @@ fn services_are_asked_properly_and_for_as_long_as_it_takes() {
     assert_eq!(node.shell("cat ~debian/.ssh/authorized_keys"), "ssh-ed25519 AAAA mine");
     assert_unsaid(&node, "token-");
 
-    let gce = [
-        ("instance/id", "42"),
-        ("instance/name", "web"),
-        ("instance/hostname", "web.c.shop.internal"),
-        ("instance/zone", "projects/1/zones/europe-west1-b"),
-        ("instance/machine-type", "projects/1/machineTypes/e2-small"),
-        ("instance/attributes/user-data", script),
-        ("project/project-id", "shop"),
-    ];
-    service.serve("/computeMetadata/v1/", &gce);
+    service.serve("/computeMetadata/v1/", &GCE);
+    service.serve("/computeMetadata/v1/", &[("instance/attributes/user-data", script)]);
     service.state().is_flaky = false;
     start_over(&node, &format!("gce;s={url}"));
     node.await_in_log(READY, 3);

@@ -29,9 +29,13 @@ pub struct Service {
 impl Service {
     /// Listens at `address` in the network `namespace`.
     pub fn start(namespace: &File, address: &str) -> Self {
+        Self::start_at(namespace, &format!("{address}:0"))
+    }
+
+    pub fn start_at(namespace: &File, address: &str) -> Self {
         let bind = || {
             setns(namespace, CloneFlags::CLONE_NEWNET).unwrap();
-            TcpListener::bind((address, 0)).unwrap()
+            TcpListener::bind(address).unwrap()
         };
         let listener = std::thread::scope(|scope| scope.spawn(bind).join().unwrap());
         let url = format!("http://{}", listener.local_addr().unwrap());

@@ -7,7 +7,6 @@ use std::fs::File;
 use std::time::Duration;
 
 use kimg_tests::Running;
-use kimg_tests::node::within;
 use kimg_tests::project::Project;
 use nix::sched::{CloneFlags, unshare};
 
@@ -27,20 +26,10 @@ fn site(recipe: &str, hosts: &str) -> Project {
     project
 }
 
-fn serve(project: &Project, options: &str) -> Running {
+fn serve(project: &Project, interface_and_options: &str) -> Running {
     let mut serve =
-        project.kimg(&format!("serve --cluster cluster.toml --interface rack {options}"));
+        project.kimg(&format!("serve --cluster cluster.toml --interface {interface_and_options}"));
     let server = Running::start(serve.stderr(File::create(project.path("progress")).unwrap()));
-    await_text(project, "progress", "serving at", Duration::from_secs(120));
+    project.await_text("progress", "serving at", Duration::from_secs(120));
     server
-}
-
-#[track_caller]
-fn await_text(project: &Project, file: &str, text: &str, limit: Duration) {
-    within(limit, || {
-        let said =
-            String::from_utf8_lossy(&std::fs::read(project.path(file)).unwrap()).into_owned();
-        assert!(said.contains(text) || !said.contains(": failed: "), "{said}");
-        if said.contains(text) { Ok(()) } else { Err(format!("no {text:?} in:\n{said}")) }
-    });
 }

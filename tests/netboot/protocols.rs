@@ -20,7 +20,7 @@ fn get(project: &Project, arguments: &str) -> String {
 #[test]
 fn files_go_to_anyone_and_keys_to_one_disk() {
     let project = site(RECIPE, CONTROL_PLANE);
-    let mut server = serve(&project, "");
+    let mut server = serve(&project, "rack");
     let junk = UdpSocket::bind((SERVER, 0)).unwrap();
     for (seed, port) in (0..600).zip([67, 69, 4011].into_iter().cycle()) {
         let start: &[u8] = if port == 69 { &[0, 1] } else { &[1, 1, 6] };
@@ -62,7 +62,7 @@ fn files_go_to_anyone_and_keys_to_one_disk() {
     assert!(!user_data.contains("52:54"));
 
     drop(server);
-    server = serve(&project, "");
+    server = serve(&project, "rack");
     assert_eq!([seed("0a", "second"), seed("0a", "first")], ["403", &user_data]);
     assert_has(&project.read("progress"), "another disk has taken them");
 
@@ -73,6 +73,10 @@ fn files_go_to_anyone_and_keys_to_one_disk() {
         [CLUSTER, CONTROL_PLANE, "install.wipe = 'again'\n", worker].concat(),
     );
     assert!(seed("0b", "").contains("join_token") && !seed("0b", "").contains("PRIVATE KEY"));
-    assert_eq!([seed("0a", "second"), seed("0a", "third")], [&user_data, "403"]);
+    let [second, third] = ["second", "third"].map(|it| format!("{it}.{}", hex::encode("again")));
+    assert_eq!(seed("0a", "installed-before-that-word"), "403");
+    assert_eq!([seed("0a", &second), seed("0a", &third)], [&user_data, "403"]);
+    project.write("cluster.toml", [CLUSTER, &CONTROL_PLANE.replace("cp1", "renamed")].concat());
+    assert_eq!(seed("0a", &third), "403");
     drop(server);
 }

@@ -1,16 +1,16 @@
 //! `kimg publish`, against stand-ins in a network of the test's own. These tests need root.
 
-use std::io::{BufRead, BufReader};
-use std::process::{Command, Stdio};
+use std::fs::File;
+use std::process::Command;
+use std::time::Duration;
 
 use kimg_tests::project::Project;
-use kimg_tests::{Running, assert_has, attempt, target_folder, workspace};
+use kimg_tests::{Running, assert_has, attempt, clouds};
 use nix::sched::{CloneFlags, unshare};
 use serde_json::{Value, json};
 
 struct Clouds {
     project: Project,
-    url: String,
     _servers: Running,
 }
 
@@ -20,32 +20,27 @@ impl Clouds {
         project.run(&format!("build --format {format}"));
         unshare(CloneFlags::CLONE_NEWNET).unwrap();
         project.shell("ip link set lo up");
-        let mut python = Command::new(target_folder().join("tools/python/bin/python"));
-        python
-            .arg(workspace().join("tests/publish/clouds.py"))
-            .env("MOTO_EC2_LOAD_DEFAULT_AMIS", "false");
-        let mut servers = Running::start(python.stdout(Stdio::piped()));
-        let url = BufReader::new(servers.0.stdout.take().unwrap()).lines().next().unwrap().unwrap();
+        let (servers, url) = (clouds::start(Command::new("env")), clouds::URL);
         for (name, value) in [
             ("NO_PROXY", "127.0.0.1"),
             ("AWS_ACCESS_KEY_ID", "id"),
             ("AWS_SECRET_ACCESS_KEY", "secret"),
             ("AWS_SESSION_TOKEN", "session"),
-            ("AWS_ENDPOINT_URL", &url),
+            ("AWS_ENDPOINT_URL", url),
             ("CLOUDSDK_AUTH_ACCESS_TOKEN", "token"),
-            ("STORAGE_EMULATOR_HOST", &url),
+            ("STORAGE_EMULATOR_HOST", url),
             ("CLOUDSDK_API_ENDPOINT_OVERRIDES_COMPUTE", &format!("{url}/compute/")),
         ] {
             project.set_variable(name, value);
         }
-        Self { project, url, _servers: servers }
+        Self { project, _servers: servers }
     }
 
     fn get(&self, path: &str) -> String {
-        self.project.shell(&format!("curl -fsS --noproxy '*' {}/{path}", self.url))
+        self.project.shell(&format!("curl -fsS --noproxy '*' {}/{path}", clouds::URL))
     }
 
-    /// Publishes in vain, then for real, then again. Returns the id, and what the cloud holds.
+    /// Publishes in vain, is interrupted, then publishes for real, then again. Returns the id, and what the cloud holds.
     fn publish(&self, command: &str, refusal: &str) -> (String, Value) {
         let state = || serde_json::from_str::<Value>(&self.get("state")).unwrap();
         let empty = state();
@@ -53,6 +48,12 @@ impl Clouds {
         let said = attempt(&mut self.project.kimg(command)).unwrap_err();
         [refusal, "retrying"].iter().for_each(|part| assert_has(&said, part));
         assert_eq!(state(), empty);
+
+        let log = File::create(self.project.path("log")).unwrap();
+        let mut interrupted = self.project.kimg(command).stderr(log).spawn().unwrap();
+        self.project.await_text("log", "uploading", Duration::from_secs(60));
+        self.project.shell(&format!("kill -INT {}", interrupted.id()));
+        assert_eq!((interrupted.wait().unwrap().code(), state()), (Some(1), empty));
 
         let (id, published) = (self.project.run(command), state());
         assert!(!self.project.progress(command).contains("uploading"));

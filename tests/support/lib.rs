@@ -1,5 +1,6 @@
 //! What the tests of the real binaries share.
 
+pub mod clouds;
 mod cluster;
 mod command;
 pub mod image;

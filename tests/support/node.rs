@@ -179,6 +179,16 @@ impl Node {
         std::thread::scope(|scope| scope.spawn(bind).join().unwrap().unwrap().unwrap())
     }
 
+    /// Moves the calling thread to the network that has the nodes' bridge, `br0`.
+    pub fn join_switch(&self) {
+        let open = fs::read_dir(format!("/proc/{}/fd", self.run.id())).unwrap().flatten();
+        let is_network = |path: &PathBuf| {
+            fs::read_link(path).is_ok_and(|it| it.to_string_lossy().starts_with("net:"))
+        };
+        let switch = open.map(|it| it.path()).find(is_network).unwrap();
+        setns(File::open(switch).unwrap(), CloneFlags::CLONE_NEWNET).unwrap();
+    }
+
     pub fn try_enter(&self, name: &str, namespaces: &str) -> Option<Command> {
         let mut command = Command::new("nsenter");
         command.args([namespaces, "--target", &self.init_of(name)?.to_string()]);

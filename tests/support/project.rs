@@ -5,10 +5,12 @@ use std::fs;
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 use std::process::Command;
+use std::time::Duration;
 
 use serde_json::Value;
 use tempfile::TempDir;
 
+use crate::node::within;
 use crate::{assert_has, attempt, kimg_path, shell, succeed};
 
 pub struct Project {
@@ -63,6 +65,16 @@ impl Project {
 
     pub fn read(&self, name: &str) -> String {
         fs::read_to_string(self.path(name)).unwrap()
+    }
+
+    /// Waits for a program to write `text` to its log, unless a node's step fails first.
+    #[track_caller]
+    pub fn await_text(&self, file: &str, text: &str, limit: Duration) {
+        within(limit, || {
+            let said = String::from_utf8_lossy(&fs::read(self.path(file)).unwrap()).into_owned();
+            assert!(said.contains(text) || !said.contains(": failed: "), "{said}");
+            if said.contains(text) { Ok(()) } else { Err(format!("no {text:?} in:\n{said}")) }
+        });
     }
 
     #[track_caller]

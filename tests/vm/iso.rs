@@ -32,3 +32,15 @@ fn it_installs_once_and_over_data_only_when_told_to() {
         [outcome, "kimg: ready: done"].iter().for_each(|line| assert_has(&console, line));
     }
 }
+
+#[test]
+#[ignore = "boots a virtual machine"]
+fn it_boots_from_a_usb_stick_and_leaves_that_unchanged() {
+    let recipe = "name = 'probe'\nextends = ['kimg:base', 'kimg:metal']\nformats = ['iso']";
+    let hardware = "-device qemu-xhci -drive if=none,id=stick,format=raw,file=stick \
+        -device usb-storage,drive=stick,bootindex=0";
+    let bench = Bench::new(recipe, hardware);
+    bench.shell("cp probe.iso stick; chmod u+w stick; truncate -s 8G stick; cp stick before");
+    assert_has(&bench.boot_until(&[], "kimg: state: done"), "kimg: state: done");
+    bench.shell("cmp stick before");
+}

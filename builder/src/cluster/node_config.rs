@@ -1,12 +1,16 @@
 //! What the nodes of one role and pool are told.
 
+use std::collections::BTreeMap;
+
 use anyhow::{Context, Result, ensure};
 use kimg_firstboot::config::user_data::{self, MAX_BYTES};
-use kimg_firstboot::config::{DnsName, NodeConfig, Password, Role, Settings};
+use kimg_firstboot::config::{
+    Deposit, DnsName, HasName, NodeConfig, Password, Role, RoleName, Settings,
+};
 
 use crate::problem::Problem;
 
-/// The cluster's cloud-config, the pool's, the pieces in `more`, and last the `kimg:` key.
+/// The pieces in `more`, and last the `kimg:` key.
 pub fn user_data(
     settings: &Settings,
     role: Role,
@@ -15,20 +19,27 @@ pub fn user_data(
 ) -> Result<String> {
     let mut config = NodeConfig { pool, ..NodeConfig::new(settings.clone(), role) };
     config.check()?;
-    let carried =
-        [&settings.cloud_config].into_iter().chain(config.pool().map(|it| &it.cloud_config));
-    let pieces: Vec<_> =
-        carried.flatten().map(|text| text.to_string().into()).chain(more).collect();
-
-    config.cluster = config.cluster.for_nodes();
-    let pulls_images = !matches!(config.role, Role::Etcd { .. });
-    for (name, registry) in settings.registries.iter().filter(|_| pulls_images) {
-        if let Some(variable) = &registry.password_variable {
-            config.passwords.insert(name.clone(), password(name, variable)?);
-        }
+    if config.role.name() != RoleName::Etcd {
+        config.passwords = passwords(settings)?;
     }
-    let own = user_data::render(&config)?;
-    Ok(if pieces.is_empty() { own } else { user_data::followed_by(&pieces, &own) })
+    let render = |has_all_pools: bool| {
+        let cluster = settings.for_pools(|name| has_all_pools || name == config.pool_name());
+        let config = NodeConfig { cluster, ..config.clone() };
+        let own = match Deposit::of(&config.role)?.filter(|_| settings.secrets_in.is_some()) {
+            Some(deposit) => user_data::render(&config.with_role(deposit))?,
+            None => user_data::render(&config)?,
+        };
+        anyhow::Ok(if more.is_empty() { own } else { user_data::followed_by(&more, &own) })
+    };
+    // Control planes know all settings. What does not fit reaches them by `cluster apply`.
+    let whole = render(config.role.name() == RoleName::ControlPlane)?;
+    if whole.len() < MAX_BYTES { Ok(whole) } else { render(false) }
+}
+
+pub fn passwords(settings: &Settings) -> Result<BTreeMap<String, Password>> {
+    let logins = settings.registries.iter();
+    let logins = logins.filter_map(|(name, it)| Some((name, it.password_variable.as_ref()?)));
+    logins.map(|(name, variable)| Ok((name.clone(), password(name, variable)?))).collect()
 }
 
 pub fn check_size(user_data: &str) -> Result<()> {

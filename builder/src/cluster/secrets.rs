@@ -5,23 +5,13 @@ use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 
 use anyhow::{Context, Result, bail};
-use kimg_firstboot::config::{Secrets, Version, redact};
-use serde::{Deserialize, Serialize};
+use kimg_firstboot::config::{Secrets, redact};
 use time::OffsetDateTime;
 
 use crate::problem::Problem;
-use crate::secrets::MARKER;
 use crate::toml_file;
 
 const VARIABLE: &str = "KIMG_SECRETS";
-
-#[derive(Serialize, Deserialize)]
-#[serde(deny_unknown_fields)]
-struct File {
-    format: String,
-    version: Version<1>,
-    secrets: Secrets,
-}
 
 fn secrets_path(cluster: &Path) -> PathBuf {
     cluster.with_extension("secrets")
@@ -53,8 +43,7 @@ pub fn init(cluster: &Path, command: Option<&str>) -> Result<()> {
 
 /// Writes the secrets and their fingerprint, neither of which may exist yet.
 pub fn store(cluster: &Path, secrets: &Secrets) -> Result<()> {
-    let file = File { format: MARKER.into(), version: Version, secrets: secrets.clone() };
-    create_private(&secrets_path(cluster), &serde_json::to_string_pretty(&file)?)?;
+    create_private(&secrets_path(cluster), &secrets.to_file()?)?;
     record_fingerprint(cluster, secrets)
 }
 
@@ -120,16 +109,10 @@ fn find(cluster: &Path, command: Option<&str>) -> Result<Option<Secrets>> {
         _ if path.try_exists()? => (path.display().to_string(), fs_err::read_to_string(&path)?),
         _ => return Ok(None),
     };
-    parse(&text).map(Some).map_err(|error| {
+    Secrets::from_file(&text).map(Some).map_err(|error| {
         let cause = format!("{source}: {}", redact(&format!("{error:#}")));
         Problem::new(cause).hint("use the secrets as `kimg cluster init` wrote them").into()
     })
-}
-
-fn parse(text: &str) -> Result<Secrets> {
-    let file: File = serde_json::from_str(text.trim_start_matches('\u{feff}'))?;
-    file.secrets.check()?;
-    Ok(file.secrets)
 }
 
 fn output_of(command: &str) -> Result<String> {

@@ -5,6 +5,8 @@ use std::path::Path;
 
 use anyhow::Result;
 use kimg_firstboot::config::user_data::{MAX_UNPACKED, UserData};
+use kimg_firstboot::config::{HasName, Settings};
+use serde::Deserialize;
 use serde_json::{Value, json};
 use time::UtcOffset;
 use time::format_description::well_known::Rfc3339;
@@ -34,10 +36,22 @@ pub fn meaning(user_data: &UserData) -> Result<Value> {
         if let Some((found_until, _)) = config.role.towards_etcd() {
             role["found_until"] = found_until.to_offset(UtcOffset::UTC).format(&Rfc3339)?.into();
         }
-        meaning["kimg"]["role"] = json!({ config.role.name(): role });
+        meaning["kimg"]["role"] = json!({ config.role.name().as_str(): role });
         if !config.passwords.is_empty() {
             meaning["kimg"]["passwords"] = json!(config.passwords.keys().collect::<Vec<_>>());
         }
     }
+    if let Some(config) = &user_data.deposited {
+        meaning["deposited"]["passwords"] = json!(config.passwords.keys().collect::<Vec<_>>());
+    }
+    for key in ["kimg", "deposited"] {
+        // It may hold secrets, and its meaning is among the other keys.
+        let Some(cluster) = meaning.pointer_mut(&format!("/{key}/cluster")) else { continue };
+        *cluster = json!(without_cloud_config(Settings::deserialize(&*cluster)?));
+    }
     Ok(meaning)
+}
+
+fn without_cloud_config(settings: Settings) -> Settings {
+    Settings { cloud_config: None, ..settings.for_pools(|_| false) }
 }

@@ -131,6 +131,12 @@ impl Disk {
     }
 }
 
+/// Enough for a raw disk of `size` bytes to boot on.
+pub fn room_for(recipe: &Recipe, size: u64) -> u64 {
+    let slot = recipe.slot_size.as_ref().map_or(LEAST_SLOT.max(2 * size), |it| it.0);
+    size + 2 * slot + SMALLEST_STATE
+}
+
 fn slot_size(recipe: &Recipe, root_size: u64) -> Result<u64> {
     match &recipe.slot_size {
         None => Ok(LEAST_SLOT.max((2 * root_size).next_multiple_of(MIB))),

@@ -2,14 +2,17 @@
 
 use std::time::Duration;
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, bail, ensure};
 use base64::prelude::{BASE64_STANDARD, Engine};
+use kimg_firstboot::sigv4::{Credentials, PAYLOAD_HEADER, Service, UNSIGNED_PAYLOAD};
 use reqwest::blocking::Client;
 use reqwest::{Method, StatusCode};
 use serde_json::{Value, json};
 
-use super::sigv4::Credentials;
-use super::{Built, ask_program, await_cloud, clean_up, refusal, variable};
+use super::{
+    Built, UPLOAD_TIMEOUT, ask_program, await_cloud, clean_up, defer_interruption, go_on, refusal,
+    variable,
+};
 use crate::digest::Digest;
 use crate::problem::Problem;
 use crate::recipe::Arch;
@@ -72,9 +75,12 @@ impl Aws {
     /// Returns the AMI's id.
     pub fn publish(&self, built: &Built) -> Result<String> {
         if let Some(id) = self.find(built)? {
-            progress::note(format_args!("{} is published already", built.name));
+            progress::note(format_args!("{} is published already, and stays as it is", built.name));
             return Ok(id);
         }
+        let cramped = Problem::new(format!("the image needs {} GiB to boot", built.least_disk));
+        ensure!(self.volume_size >= built.least_disk, cramped.hint("raise --volume-size"));
+        defer_interruption()?;
         let request = json!({
             "VolumeSize": built.size.div_ceil(1 << 30),
             "Description": built.name,
@@ -106,11 +112,13 @@ impl Aws {
         };
         let bar = progress::bar(format!("uploading {snapshot}"), built.size);
         let digests = parallel::map(0..built.size.div_ceil(BLOCK), UPLOADS, |index| {
+            go_on()?;
             let mut block = built.read(index * BLOCK, BLOCK)?;
             block.resize(BLOCK as usize, 0);
             let digest = Digest::of(&block);
-            let headers =
-                [checksum(digest), vec![("x-amz-data-length", BLOCK.to_string())]].concat();
+            let mut headers = checksum(digest);
+            headers.push(("x-amz-data-length", BLOCK.to_string()));
+            headers.push((PAYLOAD_HEADER, UNSIGNED_PAYLOAD.into()));
             self.call(
                 "ebs",
                 Method::PUT,
@@ -177,22 +185,18 @@ impl Aws {
         service: &str,
         method: Method,
         path: &str,
-        headers: &[(&str, String)],
+        headers: &[(&'static str, String)],
         body: Vec<u8>,
     ) -> Result<String> {
-        let (own, region) = (format!("AWS_ENDPOINT_URL_{}", service.to_uppercase()), &self.region);
-        let domain = if region.starts_with("cn-") { "amazonaws.com.cn" } else { "amazonaws.com" };
-        let endpoint = variable(&[&own, "AWS_ENDPOINT_URL"]);
-        let endpoint = endpoint.unwrap_or_else(|| format!("https://{service}.{region}.{domain}"));
-        let (url, payload) = (endpoint.trim_end_matches('/').to_owned() + path, Digest::of(&body));
-        web::retry(service, || {
-            let request = self.client.request(method.clone(), &url).body(body.clone());
-            let mut request = headers
-                .iter()
-                .fold(request, |it, (name, value)| it.header(*name, value))
-                .build()?;
-            self.credentials.sign(&mut request, &payload, region, service)?;
-            match web::send(&self.client, request)? {
+        let service = Service { name: service, region: &self.region };
+        let url = service.endpoint() + path;
+        web::retry(service.name, || {
+            let headers = headers.iter().cloned().collect();
+            let headers = self.credentials.sign(&service, method.as_str(), &url, headers, &body);
+            let request = self.client.request(method.clone(), &url).timeout(UPLOAD_TIMEOUT);
+            let request =
+                headers.into_iter().fold(request, |it, (name, text)| it.header(name, text));
+            match web::send(&self.client, request.body(body.clone()).build()?)? {
                 response if response.status().is_success() => {
                     response.text().map_err(Failure::passing)
                 }

@@ -6,14 +6,16 @@ use reqwest::header::{CONTENT_RANGE, CONTENT_TYPE, RANGE};
 use reqwest::{Method, StatusCode};
 use serde_json::{Value, json};
 
-use super::{Built, ask_program, await_cloud, clean_up, refusal, variable};
+use super::{
+    Built, UPLOAD_TIMEOUT, ask_program, await_cloud, clean_up, defer_interruption, go_on, refusal,
+    variable,
+};
 use crate::digest::Digest;
 use crate::problem::Problem;
 use crate::progress;
 use crate::recipe::Arch;
 use crate::web::{self, Web};
 
-/// Small enough to go within a request's time limit on a slow line.
 const CHUNK: u64 = 8 << 20;
 const STORAGE: &str = "https://storage.googleapis.com";
 const FEATURES: [&str; 4] = ["UEFI_COMPATIBLE", "VIRTIO_SCSI_MULTIQUEUE", "GVNIC", "IDPF"];
@@ -81,22 +83,31 @@ impl Gce {
             let image = image.status().is_success().then(|| body(image)).transpose()?;
             anyhow::Ok(image.and_then(|it| it["status"].as_str().map(String::from)))
         };
+        let delete = || self.call(Method::DELETE, &url, &[StatusCode::NOT_FOUND], |it| it);
         let is_ready = || match status()?.as_deref() {
             Some("READY") => Ok(true),
             Some("PENDING") => Ok(false),
-            _ => {
-                clean_up(&id, self.call(Method::DELETE, &url, &[StatusCode::NOT_FOUND], |it| it));
-                bail!("Compute Engine could not make the image")
-            }
+            _ => bail!("Compute Engine could not make the image"),
         };
-        if status()?.is_some() {
-            progress::note(format_args!("{} is published already", built.name));
-            return await_cloud("the image", is_ready).map(|()| id.clone());
+        match status()?.as_deref() {
+            None => {}
+            Some("READY" | "PENDING") => {
+                progress::note(format_args!("{} is published already", built.name));
+                return await_cloud("the image", is_ready).map(|()| id.clone());
+            }
+            Some(_) => {
+                delete()?;
+                await_cloud("a failed image to go", || Ok(status()?.is_none()))?;
+            }
         }
 
+        defer_interruption()?;
         let (object, bucket) = (format!("{}.tar.gz", built.name), &self.bucket);
         self.upload(built, &object)?;
         let made = self.insert(built, &object).and_then(|()| await_cloud("the image", is_ready));
+        if made.is_err() && status().is_ok_and(|it| it.is_some_and(|it| it != "READY")) {
+            clean_up(&id, delete());
+        }
         let url = format!("{}/storage/v1/b/{bucket}/o/{object}", self.storage);
         let deleted = self.call(Method::DELETE, &url, &[StatusCode::NOT_FOUND], |it| it);
         clean_up(&format!("gs://{bucket}/{object}"), deleted);
@@ -114,10 +125,13 @@ impl Gce {
 
         let (bar, mut start) = (progress::bar(format!("uploading {object}"), size), 0);
         loop {
+            go_on()?;
             // The server passes over what it has, so a chunk that failed is simply sent again.
             let chunk = built.read(start, CHUNK)?;
             let range = format!("bytes {start}-{}/{size}", start + chunk.len() as u64 - 1);
-            let fill = |it: RequestBuilder| it.header(CONTENT_RANGE, &range).body(chunk.clone());
+            let fill = |it: RequestBuilder| {
+                it.header(CONTENT_RANGE, &range).body(chunk.clone()).timeout(UPLOAD_TIMEOUT)
+            };
             let reply =
                 self.call(Method::PUT, session.as_str(), &[StatusCode::PERMANENT_REDIRECT], fill)?;
             if reply.status().is_success() {

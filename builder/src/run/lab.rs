@@ -149,6 +149,7 @@ impl Lab {
             floating_address: settings.floating_address.and(Some(FLOATING_ADDRESS)),
             endpoint: Some(Endpoint { host, port: doors.api.local_addr()?.port() }),
             hosts: Default::default(),
+            secrets_in: None,
             ..settings
         };
         if let Err(invalid) = config.cluster.check() {

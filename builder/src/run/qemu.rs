@@ -40,9 +40,8 @@ pub(super) fn may_use_kvm() -> bool {
     std::fs::File::options().read(true).write(true).open("/dev/kvm").is_ok()
 }
 
-/// A machine with its serial console on stdout, and as yet no network. It boots from the first of
-/// `disks`, which are raw files in `folder`; `folder/seed` becomes its NoCloud volume.
-pub fn machine(folder: &Path, disks: &[&str], accelerator: Accelerator) -> Result<Command> {
+/// A machine with its serial console on stdout, and as yet no disk and no network.
+pub fn bare_machine(folder: &Path, accelerator: Accelerator) -> Result<Command> {
     require(&[(QEMU, "qemu-system-x86")])?;
     let firmware = FIRMWARE.into_iter().find(|(code, _)| Path::new(code).exists());
     let (code, variables) = firmware.with_context(|| {
@@ -62,6 +61,13 @@ pub fn machine(folder: &Path, disks: &[&str], accelerator: Accelerator) -> Resul
     qemu.args(["-device", "virtio-rng-pci"]);
     qemu.args(["-drive", &format!("if=pflash,format=raw,readonly=on,file={code}")]);
     qemu.args(["-drive", "if=pflash,format=raw,file=variables.fd"]);
+    Ok(qemu)
+}
+
+/// It boots from the first of `disks`, which are raw files in `folder`. `folder/seed` becomes its
+/// NoCloud volume.
+pub fn machine(folder: &Path, disks: &[&str], accelerator: Accelerator) -> Result<Command> {
+    let mut qemu = bare_machine(folder, accelerator)?;
     for (index, disk) in disks.iter().enumerate() {
         let drive = format!("if=none,id=disk{index},format=raw,discard=unmap,file={disk}");
         let device = format!("virtio-blk-pci,drive=disk{index},bootindex={index}");

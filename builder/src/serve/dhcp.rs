@@ -36,6 +36,7 @@ mod option {
     pub const USER_CLASS: u8 = 77;
     pub const ARCHITECTURE: u8 = 93;
     pub const MACHINE_ID: u8 = 97;
+    pub const IPXE: u8 = 175;
     pub const END: u8 = 255;
 }
 
@@ -164,6 +165,8 @@ impl<'a> Request<'a> {
                 (option::MACHINE_ID, self.option(option::MACHINE_ID).into()),
                 (option::FILE, (file + "\0").into()),
             ]);
+            // At equal priority, iPXE would take a boot file that the site's server names.
+            options.extend((self.client() == Client::Ipxe).then(|| (option::IPXE, vec![1, 1, 1])));
         }
         reply.extend(COOKIE);
         for (code, value) in options.into_iter().filter(|(_, value)| !value.is_empty()) {

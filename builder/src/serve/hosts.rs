@@ -25,19 +25,23 @@ pub struct Hosts {
 pub struct Host {
     pub name: DnsName,
     pub entry: ListedHost,
+    /// The one by which it was found.
+    mac: MacAddress,
     cluster: Arc<Settings>,
 }
 
 impl Hosts {
     pub fn new(path: PathBuf, settings: Settings, secrets: Secrets) -> Self {
         let (latest, ledger) = ((Vec::new(), Arc::new(settings)), Ledger::beside(&path));
-        Self { path, latest: latest.into(), secrets, ledger: ledger.into() }
+        let hosts = Self { path, latest: latest.into(), secrets, ledger: ledger.into() };
+        hosts.settings();
+        hosts
     }
 
     pub fn find(&self, mac: MacAddress) -> Option<Host> {
         let cluster = self.settings();
         let (name, entry) = cluster.hosts.iter().find(|(_, host)| host.macs.contains(&mac))?;
-        Some(Host { name: name.clone(), entry: entry.clone(), cluster: cluster.clone() })
+        Some(Host { name: name.clone(), entry: entry.clone(), mac, cluster: cluster.clone() })
     }
 
     fn settings(&self) -> Arc<Settings> {
@@ -45,11 +49,23 @@ impl Hosts {
         if let Some(bytes) = fs_err::read(&self.path).ok().filter(|bytes| *bytes != latest.0) {
             latest.0 = bytes;
             match cluster::file::read(&self.path) {
-                Ok(settings) => latest.1 = Arc::new(settings),
+                Ok(settings) => {
+                    self.report_free_keys(&settings);
+                    latest.1 = Arc::new(settings);
+                }
                 Err(error) => eprintln!("{}\nthe hosts stay as they were", problem::render(&error)),
             }
         }
         latest.1.clone()
+    }
+
+    fn report_free_keys(&self, settings: &Settings) {
+        let ledger = self.ledger.lock().unwrap();
+        for (name, host) in settings.hosts.iter().filter(|(_, it)| it.role != RoleName::Worker) {
+            if ledger.is_free(name, host).unwrap_or_default() {
+                report(name, "its keys go to the first disk that asks: netboot it now");
+            }
+        }
     }
 
     /// A file of the host's NoCloud seed. Only a host that runs from its disk has a `claim`.
@@ -66,7 +82,7 @@ impl Hosts {
                 Some(json!({ "instance-id": name, "local-hostname": name }).to_string())
             }
             ("network-config", ..) => {
-                entry.network.clone().or_else(|| Some(fixed_network(entry, &lease?)))
+                entry.network.clone().or_else(|| Some(fixed_network(host.mac, &lease?)))
             }
             ("user-data", Some(installer), None) => Some(installer),
             ("user-data", _, claim) => return self.user_data(host, claim.unwrap_or_default()),
@@ -75,15 +91,13 @@ impl Hosts {
         Ok(text.map_or(Reply::Absent, Reply::Text))
     }
 
-    fn user_data(&self, Host { name, entry, cluster }: &Host, claim: &str) -> Result<Reply> {
+    fn user_data(&self, Host { name, entry, cluster, .. }: &Host, claim: &str) -> Result<Reply> {
         let role = entry.role.with(&self.secrets, None);
         let own = entry.cloud_config.iter().map(|text| text.to_string().into()).collect();
         let user_data = node_config::user_data(cluster, role, entry.pool.clone(), own)?;
         if entry.role != RoleName::Worker
-            && !self.ledger.lock().unwrap().grant(name, entry.wipe(), claim)?
+            && let Some(why) = self.ledger.lock().unwrap().refusal(name, entry, claim)?
         {
-            let why = "refused its keys: another disk has taken them. To install it anew, give its \
-                       `install` a new `wipe`";
             report(name, why);
             return Ok(Reply::Refused);
         }
@@ -92,11 +106,11 @@ impl Hosts {
 }
 
 /// So that a host which this server gave its address does not need the server again.
-fn fixed_network(host: &ListedHost, lease: &Lease) -> String {
+fn fixed_network(mac: MacAddress, lease: &Lease) -> String {
     let prefix = lease.netmask.to_bits().leading_ones();
     let routes = Vec::from_iter(lease.router.map(|via| json!({ "to": "0.0.0.0/0", "via": via })));
     let interface = json!({
-        "match": { "macaddress": host.macs[0] },
+        "match": { "macaddress": mac },
         "addresses": [format!("{}/{prefix}", lease.address)],
         "routes": routes,
         "nameservers": { "addresses": lease.dns },

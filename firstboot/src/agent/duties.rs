@@ -15,7 +15,7 @@ use crate::kube::api::{Api, Objects};
 use crate::kube::approval::{self, Approver};
 use crate::kube::nodes::{self, NodeObject};
 use crate::kube::{balancer, bootstrap, floating};
-use crate::{cni, kube, services};
+use crate::{cloud, cni, kube, services};
 
 impl Agent<'_> {
     pub fn take_up_control_planes_duties<'s>(&'s self, scope: &'s Scope<'s, '_>, roll: Roll) {
@@ -27,6 +27,15 @@ impl Agent<'_> {
             });
             if let Some(address) = node.config.cluster.floating_address {
                 scope.spawn(move || floating::contend(node, address));
+            }
+            if cloud::has_api(node.metadata) {
+                scope.spawn(|| {
+                    repeat("asking the cloud", || {
+                        thread::sleep(Duration::from_secs(15));
+                        let known = self.known_nodes.lock().unwrap().clone();
+                        cloud::remove_gone_nodes(&kube::connect(node)?, node.metadata, &known)
+                    })
+                });
             }
         });
     }

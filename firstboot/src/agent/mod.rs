@@ -15,7 +15,7 @@ use std::thread;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
-use kimg_firstboot::config::{Cni, DnsName, Host, NodeConfig, Role};
+use kimg_firstboot::config::{Cni, Deposit, DnsName, Host, NodeConfig, Role};
 use kimg_firstboot::layout::{BAKED_IMAGES, KUBELET};
 use kimg_firstboot::progress::LAST_STEP;
 use kimg_firstboot::remote;
@@ -31,7 +31,7 @@ use crate::plan::Node;
 use crate::record::Record;
 use crate::registry::{self, BakedImages};
 use crate::step::{Reported, Step, step};
-use crate::{cni, host, install, metadata, system};
+use crate::{cloud, cni, host, install, metadata, system};
 
 const RETRY_AFTER: Duration = Duration::from_secs(15);
 
@@ -139,12 +139,21 @@ fn learn_purpose(step: &Step) -> Result<Purpose> {
         return Ok(Purpose { name, config: Some(config), metadata: metadata::obtain(step, true)? });
     }
     let metadata = metadata::obtain(step, false)?;
-    let config = metadata.user_data.kimg.clone();
+    let config = match &metadata.user_data.deposited {
+        Some(deposited) => Some(redeem(deposited, &metadata)?),
+        None => metadata.user_data.kimg.clone(),
+    };
     ensure!(
         config.is_none() || Path::new(KUBELET).exists(),
         "the user-data describes a cluster, but this image has no {KUBELET}: extend kimg:lab"
     );
     Ok(Purpose { name: metadata.name().map_or_else(host::default_name, Ok)?, config, metadata })
+}
+
+fn redeem(config: &NodeConfig<Deposit>, metadata: &Metadata) -> Result<NodeConfig> {
+    let name = config.cluster.secrets_in.as_ref().context("kimg.cluster lacks `secrets_in`")?;
+    let redeemed = cloud::fetch_secrets(metadata, name).and_then(|it| config.redeem(&it));
+    redeemed.with_context(|| format!("cannot take the keys from {name}"))
 }
 
 /// The node's addresses and, unless it is a worker, which entry of its role's list it is.

@@ -24,6 +24,8 @@ const BOOTED_ESP: &str = "LoaderDevicePartUUID-4a67b082-0a4c-41cf-b6c7-440b29bb8
 
 /// How long no new disk must have appeared before one is taken to have no twin.
 const SETTLING: Duration = Duration::from_secs(1);
+/// The same, where the firmware may have started an ISO: a BMC's virtual drive is slow to appear.
+const SETTLING_IN_DOUBT: Duration = Duration::from_secs(10);
 
 const API_FILE_SYSTEMS: [(&str, &str, &str); 4] = [
     ("devtmpfs", "/dev", "mode=755"),
@@ -95,6 +97,7 @@ fn booted_esp() -> Option<Uuid> {
 
 fn find_disk(step: &Step) -> Result<Disk> {
     let booted = booted_esp();
+    let settling = if booted.is_some() { SETTLING } else { SETTLING_IN_DOUBT };
     let (mut count, mut changed) = (0, Instant::now());
     step.wait(|| {
         let mut disks = Disk::all()?;
@@ -111,7 +114,7 @@ fn find_disk(step: &Step) -> Result<Disk> {
             among.iter().map(|&at| &*disks[at].device).collect::<Vec<_>>().join(", ")
         };
         Ok(match choose(&tables, booted) {
-            Choice::Use(at) if changed.elapsed() > SETTLING => Poll::Ready(disks.swap_remove(at)),
+            Choice::Use(at) if changed.elapsed() > settling => Poll::Ready(disks.swap_remove(at)),
             Choice::Use(_) => Poll::Pending("disks to stop appearing".into()),
             Choice::NotFound => Poll::Pending(
                 "the boot disk; its driver may be missing from `initrd_modules` in the recipe, \

@@ -1,5 +1,5 @@
 //! Machines that the cluster file knows by their MAC addresses, and the cloud-config that it carries.
-//! Both are for the operator's tools: no node is told of other hosts.
+//! Hosts are for the operator's tools: no node is told of them.
 
 use std::collections::BTreeMap;
 use std::fmt;
@@ -102,11 +102,18 @@ impl Settings {
         Ok(())
     }
 
-    /// Less what only the operator's tools read.
-    pub fn for_nodes(mut self) -> Self {
-        (self.hosts, self.cloud_config) = Default::default();
-        self.pools.values_mut().for_each(|pool| pool.cloud_config = None);
-        self
+    /// The cluster's, then that pool's.
+    pub fn cloud_configs(&self, pool: &str) -> Vec<CloudConfigText> {
+        let of_pool = self.pools.get(pool).and_then(|pool| pool.cloud_config.clone());
+        self.cloud_config.clone().into_iter().chain(of_pool).collect()
+    }
+
+    /// Less the hosts, and the cloud-config of pools that are not `wanted`.
+    pub fn for_pools(&self, wanted: impl Fn(&str) -> bool) -> Self {
+        let mut settings = Self { hosts: BTreeMap::new(), ..self.clone() };
+        let others = settings.pools.iter_mut().filter(|(name, _)| !wanted(name));
+        others.for_each(|(_, pool)| pool.cloud_config = None);
+        settings
     }
 }
 
@@ -143,7 +150,10 @@ impl FromStr for CloudConfigText {
             ["#cloud-", "#!", "## template"].iter().any(|it| text.trim().starts_with(it));
         let text = if has_header { text.to_owned() } else { format!("{HEADER}\n{text}") };
         let parsed = UserData::parse(text.as_bytes()).map_err(|it| anyhow::anyhow!("{it:#}"))?;
-        ensure!(parsed.kimg.is_none(), "the `kimg:` key is kimg's to write");
+        ensure!(
+            parsed.kimg.is_none() && parsed.deposited.is_none(),
+            "the `kimg:` key is kimg's to write"
+        );
         Ok(Self(text))
     }
 }

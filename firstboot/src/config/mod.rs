@@ -2,6 +2,7 @@
 
 pub mod cloud;
 mod component;
+mod deposit;
 mod host;
 mod names;
 pub mod network;
@@ -21,9 +22,11 @@ use std::collections::BTreeMap;
 use std::fmt;
 
 use anyhow::{Context, bail};
+use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 pub use component::{Component, Flags};
+pub use deposit::{Deposit, SecretName};
 pub use host::{CloudConfigText, ListedHost, MacAddress};
 pub use names::{DnsName, Endpoint, Host};
 pub use pool::Pool;
@@ -31,26 +34,59 @@ pub use proxy::Proxy;
 pub use ranges::Family;
 pub use refusal::Refusal;
 pub use registry::{EVERY_REGISTRY, Mirror, Password, Registry};
-pub use role::{Role, RoleName};
-pub use secrets::{Epoch, EtcdSecrets, Invitation, Secrets};
+pub use role::{HasName, Role, RoleName};
+pub use secrets::{Epoch, EtcdSecrets, Invitation, SECRETS_MARKER, Secrets};
 pub use settings::{API_PORT, Cni, Invalid, Settings};
 pub use token::JoinToken;
 
 use crate::standing::Store;
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-#[serde(deny_unknown_fields)]
-pub struct NodeConfig {
+#[serde(deny_unknown_fields, bound = "R: Serialize + DeserializeOwned")]
+pub struct NodeConfig<R = Role> {
     pub version: Version<1>,
     /// By default, the pool that has its role's name, if there is one.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub pool: Option<DnsName>,
     pub cluster: Settings,
     #[serde(with = "yaml_serde::with::singleton_map")]
-    pub role: Role,
+    pub role: R,
     /// By the registry's name.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub passwords: BTreeMap<String, Password>,
+}
+
+impl<R: HasName> NodeConfig<R> {
+    pub fn with_role<S>(&self, role: S) -> NodeConfig<S> {
+        let Self { pool, cluster, passwords, .. } = self;
+        let (pool, cluster, passwords) = (pool.clone(), cluster.clone(), passwords.clone());
+        NodeConfig { version: Version, pool, cluster, role, passwords }
+    }
+
+    fn check_settings(&self) -> anyhow::Result<()> {
+        if let Err(invalid) = self.cluster.check() {
+            bail!("kimg.cluster.{}: {}", invalid.path.join("."), invalid.cause);
+        }
+        if self.role.name() == RoleName::Etcd && self.cluster.etcd.is_empty() {
+            bail!("the cluster has no etcd nodes: list them under `etcd` in its file");
+        }
+        match &self.pool {
+            Some(name) if self.pool().is_none() => bail!("the cluster has no pool `{name}`"),
+            _ => Ok(()),
+        }
+    }
+
+    pub fn pool_name(&self) -> &str {
+        self.pool.as_ref().map_or(self.role.name().as_str(), DnsName::as_str)
+    }
+
+    pub fn pool(&self) -> Option<&Pool> {
+        self.cluster.pools.get(self.pool_name())
+    }
+
+    pub fn cloud_configs(&self) -> Vec<CloudConfigText> {
+        self.cluster.cloud_configs(self.pool_name())
+    }
 }
 
 impl NodeConfig {
@@ -60,21 +96,7 @@ impl NodeConfig {
 
     pub fn check(&self) -> anyhow::Result<()> {
         self.role.check().context("kimg.role")?;
-        if let Err(invalid) = self.cluster.check() {
-            bail!("kimg.cluster.{}: {}", invalid.path.join("."), invalid.cause);
-        }
-        if matches!(self.role, Role::Etcd { .. }) && self.cluster.etcd.is_empty() {
-            bail!("the cluster has no etcd nodes: list them under `etcd` in its file");
-        }
-        match &self.pool {
-            Some(name) if self.pool().is_none() => bail!("the cluster has no pool `{name}`"),
-            _ => Ok(()),
-        }
-    }
-
-    pub fn pool(&self) -> Option<&Pool> {
-        let name = self.pool.as_ref().map_or(self.role.name(), DnsName::as_str);
-        self.cluster.pools.get(name)
+        self.check_settings()
     }
 
     /// The etcd clusters in which this node has a member.

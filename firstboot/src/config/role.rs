@@ -26,6 +26,20 @@ pub enum Role {
     Worker(Invitation),
 }
 
+pub trait HasName {
+    fn name(&self) -> RoleName;
+}
+
+impl HasName for Role {
+    fn name(&self) -> RoleName {
+        match self {
+            Self::ControlPlane { .. } => RoleName::ControlPlane,
+            Self::Etcd { .. } => RoleName::Etcd,
+            Self::Worker(_) => RoleName::Worker,
+        }
+    }
+}
+
 impl Role {
     /// With the permit that came with the secrets.
     pub fn control_plane(secrets: Secrets) -> Self {
@@ -47,14 +61,6 @@ impl Role {
             Self::Worker(invitation) => {
                 invitation.ca.der().and(invitation.agent_ca.der()).map(drop)
             }
-        }
-    }
-
-    pub fn name(&self) -> &'static str {
-        match self {
-            Self::ControlPlane { .. } => "control-plane",
-            Self::Etcd { .. } => "etcd",
-            Self::Worker(_) => "worker",
         }
     }
 
@@ -93,6 +99,14 @@ pub enum RoleName {
 }
 
 impl RoleName {
+    pub fn as_str(self) -> &'static str {
+        match self {
+            Self::ControlPlane => "control-plane",
+            Self::Etcd => "etcd",
+            Self::Worker => "worker",
+        }
+    }
+
     /// By default, with the permit that came with the secrets.
     pub fn with(self, secrets: &Secrets, found_until: Option<OffsetDateTime>) -> Role {
         let found_until = found_until.unwrap_or(secrets.created.permit_end());

@@ -6,10 +6,21 @@ use anyhow::{Result, ensure};
 use serde::{Deserialize, Serialize};
 use time::{Duration, OffsetDateTime};
 
-use super::JoinToken;
+use super::{JoinToken, Version};
 use crate::pki::{Authority, CLOCK_SKEW, Certificate, Key, Validity, random};
 
 const PERMIT: Duration = Duration::DAY;
+
+/// Stands at the top of every secrets file.
+pub const SECRETS_MARKER: &str = "kimg-cluster-secrets";
+
+#[derive(Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+struct File {
+    format: String,
+    version: Version<1>,
+    secrets: Secrets,
+}
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -72,6 +83,16 @@ impl Secrets {
             service_account_key: Key::generate()?,
             encryption_keys: vec![EncryptionKey { name: "key1".into(), secret: random() }],
         })
+    }
+
+    pub fn from_file(text: &str) -> Result<Self> {
+        let File { secrets, .. } = serde_json::from_str(text.trim_start_matches('\u{feff}'))?;
+        secrets.check().map(|()| secrets)
+    }
+
+    pub fn to_file(&self) -> Result<String> {
+        let file = File { format: SECRETS_MARKER.into(), version: Version, secrets: self.clone() };
+        Ok(serde_json::to_string_pretty(&file)?)
     }
 
     pub fn check(&self) -> Result<()> {

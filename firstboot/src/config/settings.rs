@@ -10,7 +10,7 @@ use serde_json::{Map, Value};
 use super::ranges::{self, Ipv6Ranges};
 use super::{
     CloudConfigText, Component, DnsName, Endpoint, Flags, Host, ListedHost, Pool, Proxy, Registry,
-    pool,
+    SecretName, pool,
 };
 use crate::standing::Store;
 
@@ -65,6 +65,8 @@ pub struct Settings {
     pub registries: BTreeMap<String, Registry>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub cloud_config: Option<CloudConfigText>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub secrets_in: Option<SecretName>,
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub hosts: BTreeMap<DnsName, ListedHost>,
 }

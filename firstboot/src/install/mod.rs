@@ -93,6 +93,6 @@ fn write(step: &Step, install: &Install, medium: &Medium, target: &Candidate) ->
     drop(out);
 
     let state = table.state().context("no state partition was laid out")?;
-    state::format_within(path, state, metadata::setting_for_disk())?;
+    state::format_within(path, state, metadata::setting_for_disk(install.wipe.as_deref()))?;
     Disk::create(path, table.formatted())
 }

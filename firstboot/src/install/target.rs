@@ -60,6 +60,11 @@ pub fn decide<'a>(install: &Install, disks: &'a [Candidate]) -> Result<Decision<
     let nodes: Vec<_> = fitting.iter().copied().filter(is_node).collect();
     Ok(match (&fitting[..], wanted, &nodes[..], blank) {
         ([], ..) => Decision::Wait,
+        ([disk], ..) if disk.holds == Holds::Data && !names_one_disk(wanted) => bail!(
+            "{} holds data, and was left alone. To overwrite it, name it by its `serial`, its `wwn` \
+             or a path under /dev/disk, and add `wipe`",
+            disk.path
+        ),
         ([disk], ..) if wipe.is_some() || disk.holds == Holds::Nothing => Decision::Write(disk),
         ([disk], ..) => bail!(
             "{} holds data, and was left alone. To overwrite it, add `wipe` to `install`",
@@ -69,6 +74,15 @@ pub fn decide<'a>(install: &Install, disks: &'a [Candidate]) -> Result<Decision<
         (_, DiskChoice::Size(..), [], Some(blank)) => Decision::Write(blank),
         _ => bail!("{} disks fit `install`, and none was changed: name one", fitting.len()),
     })
+}
+
+/// A size or a name like `/dev/sda` can come to mean a data volume, as when the boot disk dies.
+fn names_one_disk(choice: &DiskChoice) -> bool {
+    match choice {
+        DiskChoice::Serial(_) | DiskChoice::Wwn(_) => true,
+        DiskChoice::Path(path) => path.as_str().starts_with("/dev/disk/"),
+        DiskChoice::Size(..) => false,
+    }
 }
 
 #[cfg(test)]
@@ -113,6 +127,8 @@ mod tests {
             ("serial: s, wipe: one", &[wiped], &[], "boot 0"),
             ("serial: s, wipe: two", &[wiped], &[], "write 0"),
             ("path: /dev/sda, wipe: one", &[Data], &[wiped], "boot 1"),
+            ("path: /dev/sda, wipe: two", &[Data], &[wiped], "refuse"),
+            ("size: 1G.., wipe: one", &[Data], &[], "refuse"),
             ("size: 1G..", &[Data, Nothing], &[], "write 1"),
             ("size: 1G..", &[Nothing, plain], &[], "boot 1"),
             ("size: 1G.., wipe: one", &[Data, Nothing, plain], &[], "write 2"),

@@ -123,6 +123,13 @@ impl Api {
         }
     }
 
+    pub fn delete(&self, path: &str) -> Result<()> {
+        match self.send("DELETE", path, "")? {
+            (StatusCode::NOT_FOUND, _) => Ok(()),
+            reply => object_in(reply).map(drop).with_context(|| format!("cannot delete {path}")),
+        }
+    }
+
     /// For requests that do no harm twice, since a server that has just started may be swamped.
     fn insist(&self, method: &str, path: &str, object: &Value) -> Result<(StatusCode, String)> {
         let attempt = || self.send(method, path, &object.to_string());

@@ -101,11 +101,16 @@ impl Clues {
 
     /// What follows `ds=`.
     pub fn setting(&self) -> &str {
-        let words = self.command_line.split_whitespace().chain(self.serial.split_whitespace());
+        // The last counts, since a netboot adds its own after the image's.
+        let words = self.serial.split_whitespace().chain(self.command_line.split_whitespace());
         let mut settings = words.filter_map(|word| {
             word.trim_matches(['"', '\'']).trim_start_matches("ci.").strip_prefix("ds=")
         });
-        self.variable.as_deref().or(settings.next()).unwrap_or_default().trim_matches(['"', '\''])
+        self.variable
+            .as_deref()
+            .or(settings.next_back())
+            .unwrap_or_default()
+            .trim_matches(['"', '\''])
     }
 
     /// `None` means a seed that has not appeared yet.
@@ -128,6 +133,7 @@ impl Clues {
         let service = |platform| (platform, Place::Url(CLOUD_SERVICE.into()));
         let found = match (named, option(&["s", "seedfrom"])) {
             (Some(platform), Some(seed)) => Some((platform, place_at(&seed)?)),
+            (None, Some(seed)) => self.cloud().zip(Some(place_at(&seed)?)),
             (Some(cloud @ (Platform::Ec2 | Platform::Gce)), None) => Some(service(cloud)),
             _ => {
                 let cloud = self.cloud().filter(|_| named.is_none()).map(service);

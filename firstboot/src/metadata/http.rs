@@ -1,11 +1,13 @@
-//! Single requests to a metadata service, or for an `#include`.
+//! Single requests to a metadata service, to a cloud's API, or for an `#include`.
 
+use std::io::Read;
 use std::net::SocketAddr;
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
 use base64::prelude::{BASE64_URL_SAFE_NO_PAD, Engine};
 use kimg_firstboot::config::user_data::MAX_UNPACKED;
+use ureq::SendBody;
 use ureq::config::Config;
 use ureq::http::{Request, StatusCode, Uri};
 use ureq::tls::{Certificate, PemItem, RootCerts, TlsConfig, parse_pem};
@@ -14,6 +16,7 @@ use ureq::unversioned::transport::{DefaultConnector, NextTimeout};
 
 use crate::system;
 
+const TIMEOUT: Duration = Duration::from_secs(60);
 const TRUSTED: &str = "/etc/ssl/certs/ca-certificates.crt";
 
 pub enum Reply {
@@ -21,6 +24,16 @@ pub enum Reply {
     Absent,
     /// Worth asking again, for this reason.
     Unavailable(String),
+}
+
+impl Reply {
+    pub fn text(self) -> Result<String> {
+        match self {
+            Self::Found(bytes) => Ok(String::from_utf8(bytes)?),
+            Self::Absent => bail!("404 Not Found"),
+            Self::Unavailable(why) => bail!(why),
+        }
+    }
 }
 
 pub struct Url {
@@ -50,26 +63,35 @@ impl Url {
     }
 
     pub fn send(&self, method: &str, headers: &[(&str, &str)]) -> Result<Reply> {
-        self.exchange(method, headers, "")
+        let mut nothing = std::io::empty();
+        self.exchange(method, headers, (method != "GET").then_some((&mut nothing, 0)), TIMEOUT)
     }
 
     pub fn post(&self, body: &str) -> Result<Reply> {
-        self.exchange("POST", &[], body)
+        self.exchange("POST", &[], Some((&mut body.as_bytes(), body.len() as u64)), TIMEOUT)
     }
 
     /// A request with headers follows no redirect, which would hand a token to another host.
-    fn exchange(&self, method: &str, headers: &[(&str, &str)], body: &str) -> Result<Reply> {
+    pub fn exchange(
+        &self,
+        method: &str,
+        headers: &[(&str, &str)],
+        body: Option<(&mut dyn Read, u64)>,
+        timeout: Duration,
+    ) -> Result<Reply> {
         let config = crate::kube::api::client()
             .timeout_connect(Some(Duration::from_secs(3)))
-            .timeout_global(Some(Duration::from_secs(60)))
+            .timeout_global(Some(timeout))
             .max_redirects(if headers.is_empty() { 5 } else { 0 })
             .tls_config(tls(self.authority.as_deref())?);
         let agent = ureq::Agent::with_parts(config.build(), DefaultConnector::new(), Getent);
         let request = Request::builder().method(method).uri(&self.uri);
         let request = headers.iter().fold(request, |it, (name, value)| it.header(*name, *value));
-        let response = match method {
-            "GET" => agent.run(request.body(())?),
-            _ => agent.run(request.body(body)?),
+        let response = match body {
+            Some((body, len)) => {
+                agent.run(request.header("Content-Length", len).body(SendBody::from_reader(body))?)
+            }
+            None => agent.run(request.body(SendBody::none())?),
         };
         let reply = response.and_then(|mut response| match response.status() {
             StatusCode::OK => {

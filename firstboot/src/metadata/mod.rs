@@ -1,7 +1,7 @@
 //! Finds the machine's metadata, and reads it as plain data.
 
 mod detect;
-mod http;
+pub mod http;
 mod platforms;
 mod reports;
 mod shell;
@@ -12,7 +12,7 @@ mod tests;
 use std::collections::BTreeMap;
 use std::net::SocketAddr;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, bail};
 use kimg_firstboot::config::network::Network;
 use kimg_firstboot::config::user_data::{Surroundings, UserData};
 use kimg_firstboot::config::yaml::member;
@@ -23,7 +23,7 @@ use serde_json::{Value, json};
 use crate::host;
 use crate::step::Step;
 pub use detect::Platform;
-use detect::{Clues, Datasource, INSTALLED_SETTING};
+use detect::{Clues, Datasource, INSTALLED_SETTING, Place};
 pub use platforms::Instance;
 use source::{Answers, Live, Source};
 
@@ -35,6 +35,7 @@ pub struct Metadata {
     pub network: Network,
     /// Where the metadata service is, if there is one.
     pub service: Vec<SocketAddr>,
+    place: Place,
 }
 
 /// A node that `is_settled` in a cluster goes by its saved copy alone: a pod could have put a
@@ -55,9 +56,11 @@ pub fn obtain(step: &Step, is_settled: bool) -> Result<Metadata> {
 }
 
 /// The file by which a disk that is being installed will find the same metadata, with its text.
-pub fn setting_for_disk() -> Option<(&'static str, String)> {
+/// Its claim tells the server under which word the disk was installed.
+pub fn setting_for_disk(wipe: Option<&str>) -> Option<(&'static str, String)> {
     let clues = Clues::gather();
-    let setting = format!("{};claim={}", clues.setting(), hex::encode(random::<16>()));
+    let (secret, word) = (hex::encode(random::<16>()), hex::encode(wipe.unwrap_or_default()));
+    let setting = format!("{};claim={secret}.{word}", clues.setting());
     (!clues.setting().is_empty()).then_some((INSTALLED_SETTING, setting))
 }
 
@@ -93,8 +96,15 @@ impl Metadata {
         let [user_data, vendor_data] =
             [offer.user_data, offer.vendor_data].map(Option::unwrap_or_default);
         let user_data =
-            UserData::resolve(&user_data, &vendor_data, &mut machine).context("user-data")?;
-        Ok(Self { platform, instance, user_data, network, service: Vec::new() })
+            UserData::resolve(&user_data, &vendor_data, None, &mut machine).context("user-data")?;
+        let (service, place) = (Vec::new(), datasource.place.clone());
+        Ok(Self { platform, instance, user_data, network, service, place })
+    }
+
+    /// Asks a cloud's service for what must not be kept, such as credentials.
+    pub fn ask_service(&self, name: &str) -> Result<String> {
+        let Place::Url(base) = &self.place else { bail!("this machine is not in that cloud") };
+        source::ask_cloud(self.platform, base, name, &mut None)?.text()
     }
 
     /// The name of the host and of its Node: the user's choice, or else the platform's.

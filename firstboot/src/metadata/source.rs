@@ -139,8 +139,9 @@ impl<'a> Live<'a> {
         let awaited = |why: &str| Poll::Pending(format!("{name} from {} ({why})", url.host()));
         let content = self.waiter.until(|| {
             let reply = match platform {
-                Platform::Ec2 => self.ask_ec2(base, &url)?,
-                Platform::Gce => url.send("GET", &[("Metadata-Flavor", "Google")])?,
+                Platform::Ec2 | Platform::Gce => {
+                    ask_cloud(platform, base, name, &mut self.ec2_token)?
+                }
                 Platform::NoCloud | Platform::OpenStack => url.send("GET", claim.as_slice())?,
             };
             Ok(match reply {
@@ -155,22 +156,31 @@ impl<'a> Live<'a> {
         }
         Ok(content)
     }
+}
 
-    /// IMDSv2: nothing is asked without a token, and any failure gets a new one.
-    fn ask_ec2(&mut self, base: &str, url: &Url) -> Result<Reply> {
-        let lifetime = ("X-aws-ec2-metadata-token-ttl-seconds", "300");
-        let token = match self.ec2_token.take() {
-            Some(token) => token,
-            None => match url_of(base, "latest/api/token")?.send("PUT", &[lifetime])? {
-                Reply::Found(token) => String::from_utf8_lossy(&token).trim().into(),
-                Reply::Absent => return Ok(Reply::Unavailable("it gives no IMDSv2 token".into())),
-                unavailable @ Reply::Unavailable(_) => return Ok(unavailable),
-            },
-        };
-        let reply = url.send("GET", &[("X-aws-ec2-metadata-token", &token)])?;
-        self.ec2_token = Some(token).filter(|_| !matches!(reply, Reply::Unavailable(_)));
-        Ok(reply)
+pub fn ask_cloud(
+    platform: Platform,
+    base: &str,
+    name: &str,
+    ec2_token: &mut Option<String>,
+) -> Result<Reply> {
+    let url = url_of(base, name)?;
+    if platform == Platform::Gce {
+        return url.send("GET", &[("Metadata-Flavor", "Google")]);
     }
+    // IMDSv2: nothing is asked without a token, and any failure gets a new one.
+    let lifetime = ("X-aws-ec2-metadata-token-ttl-seconds", "300");
+    let token = match ec2_token.take() {
+        Some(token) => token,
+        None => match url_of(base, "latest/api/token")?.send("PUT", &[lifetime])? {
+            Reply::Found(token) => String::from_utf8_lossy(&token).trim().into(),
+            Reply::Absent => return Ok(Reply::Unavailable("it gives no IMDSv2 token".into())),
+            unavailable @ Reply::Unavailable(_) => return Ok(unavailable),
+        },
+    };
+    let reply = url.send("GET", &[("X-aws-ec2-metadata-token", &token)])?;
+    *ec2_token = Some(token).filter(|_| !matches!(reply, Reply::Unavailable(_)));
+    Ok(reply)
 }
 
 impl Source for Live<'_> {

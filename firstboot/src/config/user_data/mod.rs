@@ -10,14 +10,15 @@ mod tests;
 
 use std::collections::BTreeMap;
 
-use anyhow::{Result, anyhow, ensure};
+use anyhow::{Result, anyhow};
 use base64::prelude::{BASE64_STANDARD, Engine};
+use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use serde_json::json;
 
 use super::cloud::{CloudConfig, Hidden};
 use super::yaml::{Document, text_of};
-use super::{NodeConfig, Refusal, redact};
+use super::{CloudConfigText, Deposit, HasName, NodeConfig, Refusal, redact};
 use merge::Rules;
 use parts::{Kind, Label, Part, Unpacker};
 pub use parts::{MAX_UNPACKED, gunzip, is_user_data};
@@ -31,6 +32,9 @@ pub const MAX_BYTES: usize = 16 << 10;
 pub struct UserData {
     #[serde(skip_serializing_if = "Option::is_none")]
     pub kimg: Option<NodeConfig>,
+    /// In the place of `kimg`, where the keys are yet to be fetched.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub deposited: Option<NodeConfig<Deposit>>,
     #[serde(flatten)]
     pub cloud_config: CloudConfig,
     /// Run at every boot, in order: boothooks, then `bootcmd`.
@@ -62,24 +66,38 @@ impl Surroundings for Nowhere {
 impl UserData {
     /// Reads it as far as can be done away from a node.
     pub fn parse(bytes: &[u8]) -> Result<Self> {
-        Self::resolve(bytes, &[], &mut Nowhere)
+        Self::resolve(bytes, &[], None, &mut Nowhere)
     }
 
-    /// Errors give the part, the line and the cause, and quote no secret.
+    /// The cloud-config that the `kimg:` key carries, or `newer` in its place, comes before the
+    /// user's own. Errors give the part, the line and the cause, and quote no secret.
     pub fn resolve(
         user_data: &[u8],
         vendor_data: &[u8],
+        newer: Option<Vec<CloudConfigText>>,
         surroundings: &mut dyn Surroundings,
     ) -> Result<Self> {
         let mut unpacker = Unpacker::new(surroundings);
         unpacker.unpack(vendor_data, Label::at("vendor-data"))?;
+        let from_vendor = unpacker.parts.len();
         unpacker.unpack(user_data, Label::default())?;
+        let (mut found, given) = (Self::default(), unpacker.parts.len());
+        for part in unpacker.parts.iter().filter(|part| part.kind == Kind::Config) {
+            part.label.locate(found.take_node_config(&part.body))?;
+        }
+        let carried = found.kimg.as_ref().map(NodeConfig::cloud_configs);
+        let carried = carried.or(found.deposited.as_ref().map(NodeConfig::cloud_configs));
+        for text in newer.or(carried).unwrap_or_default() {
+            unpacker
+                .unpack(text.to_string().as_bytes(), Label::at("the cluster's cloud_config"))?;
+        }
+        unpacker.parts[from_vendor..].rotate_left(given - from_vendor);
         let Unpacker { parts, mut refused, .. } = unpacker;
         let of_kind = |kind| parts.iter().filter(move |part| part.kind == kind);
 
-        let (mut merged, mut kimg) = (json!({}), None);
+        let mut merged = json!({});
         for part in of_kind(Kind::Config) {
-            kimg = part.label.locate(merge_part(&mut merged, part))?.or(kimg);
+            part.label.locate(merge_part(&mut merged, part))?;
         }
         let merged = Document::of(merged);
         merged.root().accept(&["kimg", "merge_how", "merge_type"]);
@@ -94,12 +112,23 @@ impl UserData {
         let mut named: Vec<_> = named.chain(commands.runcmd.map(|it| ("runcmd", it))).collect();
         named.sort_by_key(|(name, _)| *name);
         let scripts = named.into_iter().map(|(_, script)| script).collect();
-        Ok(Self { kimg, cloud_config, boot_scripts, scripts, refused })
+        Ok(Self { cloud_config, boot_scripts, scripts, refused, ..found })
+    }
+
+    /// A node config is never merged with another.
+    fn take_node_config(&mut self, part: &[u8]) -> Result<()> {
+        let document = Document::parse(part)?;
+        let kimg = &document.value["kimg"];
+        if !kimg["role"]["deposited"].is_null() {
+            (self.kimg, self.deposited) = (None, Some(node_config(part)?));
+        } else if !kimg.is_null() {
+            (self.kimg, self.deposited) = (Some(node_config(part)?), None);
+        }
+        self.kimg.iter().try_for_each(NodeConfig::check)
     }
 }
 
-/// Returns the part's node config, which is never merged with another.
-fn merge_part(merged: &mut serde_json::Value, part: &Part) -> Result<Option<NodeConfig>> {
+fn merge_part(merged: &mut serde_json::Value, part: &Part) -> Result<()> {
     let document = Document::parse(&part.body)?;
     let root = document.root();
     let rules =
@@ -107,20 +136,21 @@ fn merge_part(merged: &mut serde_json::Value, part: &Part) -> Result<Option<Node
     // Read alone first, since what is merged has no line numbers.
     CloudConfig::read(&root)?;
     document.refusals()?;
-    let config = root.get("kimg").is_given().then(|| node_config(&part.body)).transpose()?;
     rules.merge(merged, document.value);
-    Ok(config)
+    Ok(())
 }
 
-fn node_config(cloud_config: &[u8]) -> Result<NodeConfig> {
+fn node_config<R>(cloud_config: &[u8]) -> Result<NodeConfig<R>>
+where
+    R: HasName + Serialize + DeserializeOwned,
+{
     #[derive(Deserialize)]
-    struct Keys {
-        kimg: NodeConfig,
+    struct Keys<T> {
+        kimg: T,
     }
-    let Keys { kimg: config } = yaml_serde::from_str(text_of(cloud_config)?)
+    let Keys::<NodeConfig<R>> { kimg } = yaml_serde::from_str(text_of(cloud_config)?)
         .map_err(|error| anyhow!(redact(&error.to_string())))?;
-    config.check()?;
-    Ok(config)
+    kimg.check_settings().map(|()| kimg)
 }
 
 fn script(part: &Part) -> Hidden {
@@ -130,11 +160,8 @@ fn script(part: &Part) -> Hidden {
     Hidden([interpreter, body].concat())
 }
 
-pub fn render(config: &NodeConfig) -> Result<String> {
-    let text = format!("{HEADER}\n{}", yaml_serde::to_string(&BTreeMap::from([("kimg", config)]))?);
-    let size = text.len();
-    ensure!(size < MAX_BYTES, "the user-data would take {size} bytes, over the 16 KiB allowed");
-    Ok(text)
+pub fn render<R: Serialize + DeserializeOwned>(config: &NodeConfig<R>) -> Result<String> {
+    Ok(format!("{HEADER}\n{}", yaml_serde::to_string(&BTreeMap::from([("kimg", config)]))?))
 }
 
 /// Pieces of user-data of any kind, and after them a cloud-config, as one MIME message.

@@ -105,7 +105,7 @@ fn scripts_run_in_the_order_of_their_names_with_unix_line_ends() {
 
 #[test]
 fn includes_and_variables_come_from_the_surroundings() {
-    let resolve = |text: &str| UserData::resolve(text.as_bytes(), &[], &mut Site);
+    let resolve = |text: &str| UserData::resolve(text.as_bytes(), &[], None, &mut Site);
     let included = resolve("#include\n# a comment\nhttp://site/script?key\n").unwrap();
     assert_eq!(scripts(&included), ["#!/bin/sh\nincluded"]);
     let template = |line| resolve(&format!("## template: jinja\n#!/bin/sh\n{line}"));

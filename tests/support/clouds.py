@@ -1,7 +1,8 @@
-"""moto and a Cloud Storage emulator behind one unreliable front, which prints its URL.
+"""moto and a Cloud Storage emulator behind one unreliable front, which prints a line when ready.
 
 botocore checks each signature. Compute Engine has no emulator, so its few calls are answered here.
 `/state` tells what is stored, and `/refuse` makes the next image fail.
+`/deposit` stores a secret, and `/machines` names one machine that runs and one that is gone.
 """
 
 import base64
@@ -11,9 +12,11 @@ import logging
 import threading
 from typing import Any
 
+import boto3
 import requests
 from botocore.auth import SigV4Auth
 from botocore.awsrequest import AWSRequest
+from botocore.config import Config
 from botocore.credentials import Credentials
 from flask import Flask, Response, request
 from flask.typing import ResponseReturnValue
@@ -26,12 +29,18 @@ from werkzeug.serving import make_server
 
 REGION = "eu-west-1"
 STORAGE = "http://127.0.0.1:9023"
-FAULTS = [("RequestThrottledException", 400), ("", 429), ("", 500), ("", 503)]
+MOTO = "http://127.0.0.1:5000"
+FAULTS: list[tuple[str, int, dict[str, str]]] = [
+    ("{}", 400, {"x-amzn-ErrorType": "RequestThrottledException"}),
+    ("Failed to read block data", 400, {}),
+    *[("", status, {}) for status in (429, 500, 503)],
+]
 
 front = Flask(__name__)
 counter = itertools.count(1)
 images: dict[str, dict[str, Any]] = {}
 registered: dict[str, str] = {}
+deposits: list[bytes] = []
 refusing = threading.Event()
 session = requests.Session()
 session.trust_env = False
@@ -39,8 +48,7 @@ session.trust_env = False
 
 @front.before_request
 def fail_now_and_then() -> ResponseReturnValue | None:
-    number = next(counter)
-    if number % 23 != 4 or request.path in ("/state", "/refuse"):
+    if "Authorization" not in request.headers or (number := next(counter)) % 23 != 4:
         return None
     request.get_data()
     return FAULTS[number // 23 % len(FAULTS)]
@@ -62,6 +70,42 @@ def state() -> ResponseReturnValue:
             hashes.append(hashlib.sha256(b"".join(it.block_data for _, it in blocks)).hexdigest())
     objects = session.get(f"{STORAGE}/storage/v1/b/staging/o").json().get("items", [])
     return {"snapshots": hashes, "registered": registered, "images": images, "objects": objects}
+
+
+def client(service: str) -> Any:
+    keys = {"aws_access_key_id": "id", "aws_secret_access_key": "secret"}
+    return boto3.client(service, REGION, endpoint_url=MOTO, config=Config(proxies={}), **keys)
+
+
+@front.route("/deposit/<platform>", methods=["POST"])
+def deposit(platform: str) -> ResponseReturnValue:
+    deposits.append(request.get_data())
+    if platform == "gce":
+        return "projects/p/secrets/keys"
+    secret = client("secretsmanager").create_secret(Name="keys", SecretString=deposits[0].decode())
+    return str(secret["ARN"])
+
+
+@front.route("/machines/<platform>", methods=["POST"])
+def machines(platform: str) -> ResponseReturnValue:
+    if platform == "gce":
+        return "running deleted"
+    started = client("ec2").run_instances(ImageId="ami-0", MinCount=2, MaxCount=2)
+    ids = [instance["InstanceId"] for instance in started["Instances"]]
+    client("ec2").terminate_instances(InstanceIds=ids[1:])
+    return " ".join(ids)
+
+
+@front.route("/v1/projects/p/secrets/keys/versions/latest:access")
+def google_secret() -> ResponseReturnValue:
+    if request.headers["Authorization"] != "Bearer token":
+        return "", 401
+    return {"payload": {"data": base64.b64encode(deposits[0]).decode()}}
+
+
+@front.route("/compute/projects/p/zones/europe-west1-b/instances/<name>")
+def instance(name: str) -> ResponseReturnValue:
+    return {"status": "RUNNING"} if name == "running" else ("", 404)
 
 
 def forward(server: str) -> Response:
@@ -93,12 +137,14 @@ def aws(_rest: str = "") -> ResponseReturnValue:
     checksum = base64.b64encode(hashlib.sha256(request.get_data()).digest()).decode()
     if request.method == "PUT" and checksum != request.headers["x-amz-Checksum"]:
         return "the checksum is wrong", 400
+    if request.method == "PUT" and request.headers["x-amz-content-sha256"] != "UNSIGNED-PAYLOAD":
+        return "a block is not to be signed", 403
     if request.form.get("Action") == "RegisterImage":
         if refusing.is_set():
             refusing.clear()
             return "UnauthorizedOperation", 403
         registered.update(request.form)
-    return forward("http://127.0.0.1:5000")
+    return forward(MOTO)
 
 
 @front.route("/compute/projects/p/global/images", methods=["POST"])
@@ -132,6 +178,6 @@ def storage(_rest: str) -> ResponseReturnValue:
 logging.disable(logging.INFO)
 ThreadedMotoServer("127.0.0.1", 5000, verbose=False).start()
 create_server("127.0.0.1", 9023, in_memory=True, default_bucket="staging").start()
-server = make_server("127.0.0.1", 0, front, threaded=True)
-print(f"http://127.0.0.1:{server.server_port}", flush=True)
+server = make_server("127.0.0.1", 8999, front, threaded=True)
+print("ready", flush=True)
 server.serve_forever()
