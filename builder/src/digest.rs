@@ -6,6 +6,7 @@ use std::path::Path;
 use std::str::FromStr;
 
 use hex::FromHex;
+use kimg_firstboot::image::ImageId;
 use serde::{Deserialize, Deserializer, Serialize, Serializer, de};
 use sha2::{Digest as _, Sha256};
 use uuid::Uuid;
@@ -49,6 +50,10 @@ impl Digest {
     }
 
     /// As OCI writes it.
+    pub fn image_id(&self) -> ImageId {
+        ImageId(std::array::from_fn(|index| self.0[index]))
+    }
+
     pub fn prefixed(&self) -> String {
         format!("sha256:{self}")
     }

@@ -13,6 +13,7 @@ mod oci;
 mod parallel;
 mod path;
 pub mod problem;
+mod process;
 mod progress;
 mod publish;
 mod recipe;

@@ -4,10 +4,13 @@ use base64::prelude::{BASE64_STANDARD, Engine};
 use serde_json::{Value, json};
 
 use crate::config::JoinToken;
+use crate::layout::AGENT;
 use crate::pki::{Certificate, Identity};
 
 /// The group that a binding makes cluster administrators. Unlike `system:masters`, it can be revoked.
 pub const ADMINS: &str = "kimg:admins";
+
+pub const CREDENTIAL_API: &str = "client.authentication.k8s.io/v1";
 
 pub struct Kubeconfig<'a> {
     pub cluster: &'a str,
@@ -28,6 +31,18 @@ impl Kubeconfig<'_> {
     /// One that names its credentials' files, which clients read again when they change.
     pub fn referring(&self, user: &str, certificate: &str, key: &str) -> String {
         self.render(user, json!({ "client-certificate": certificate, "client-key": key }))
+    }
+
+    /// One that has the agent print its credentials. Unlike files, which a client looks at every five
+    /// minutes, these say when to ask again.
+    pub fn renewing(&self, user: &str, certificate: &str, key: &str) -> String {
+        let exec = json!({
+            "apiVersion": CREDENTIAL_API,
+            "command": AGENT,
+            "args": ["credential", certificate, key],
+            "interactiveMode": "Never",
+        });
+        self.render(user, json!({ "exec": exec }))
     }
 
     pub fn with_token(&self, user: &str, token: &JoinToken) -> String {

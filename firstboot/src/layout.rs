@@ -1,10 +1,5 @@
 //! Where the builder puts things in an image, and so where the agent finds them.
 
-use std::fmt;
-use std::str::FromStr;
-
-use anyhow::{Context, Result, bail};
-use hex::FromHex;
 use uuid::{Uuid, uuid};
 
 /// The agent in the root. The initrd holds the same file as `/init`.
@@ -46,47 +41,12 @@ pub const BLOCK: u64 = 4096;
 /// The kernel argument that gives the size of each root slot, in bytes.
 pub const SLOT_SIZE_ARGUMENT: &str = "kimg.slot_size";
 
-/// What dm-verity needs to check a slot: SHA-256, format 1.
-///
-/// A slot holds `data_blocks` of EROFS, one block with veritysetup's header, then the hash tree.
-/// The header serves outside tools only: nothing vouches for it, so the agent never reads it.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Verity {
-    pub root_hash: [u8; 32],
-    pub salt: [u8; 32],
-    pub data_blocks: u64,
-}
+/// In a container, these files and this folder of the state stand for the partitions.
+pub const CONTAINER_SLOTS: [&str; 2] = ["slot-a", "slot-b"];
+pub const CONTAINER_ESP: &str = "esp";
 
-impl Verity {
-    /// The kernel argument whose value is this, as `ROOT_HASH:SALT:DATA_BLOCKS`.
-    pub const ARGUMENT: &str = "kimg.verity";
-
-    pub fn first_hash_block(&self) -> u64 {
-        self.data_blocks + 1
-    }
-}
-
-impl fmt::Display for Verity {
-    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        let (root_hash, salt) = (hex::encode(self.root_hash), hex::encode(self.salt));
-        write!(f, "{root_hash}:{salt}:{}", self.data_blocks)
-    }
-}
-
-impl FromStr for Verity {
-    type Err = anyhow::Error;
-
-    fn from_str(text: &str) -> Result<Self> {
-        let [root_hash, salt, data_blocks] = text.split(':').collect::<Vec<_>>()[..] else {
-            bail!("{} is not ROOT_HASH:SALT:DATA_BLOCKS", Self::ARGUMENT);
-        };
-        Ok(Self {
-            root_hash: FromHex::from_hex(root_hash).context("bad root hash")?,
-            salt: FromHex::from_hex(salt).context("bad salt")?,
-            data_blocks: data_blocks.parse().context("bad block count")?,
-        })
-    }
-}
+/// The label that has the name of a Node's pool.
+pub const POOL_LABEL: &str = "kimg/pool";
 
 /// Where the node's state is mounted: its partition, or a folder that a container is given.
 pub const STATE: &str = "/run/kimg/state";

@@ -1,7 +1,9 @@
 //! What a node and the builder share: an image's layout, the node config, the PKI, the console and
 //! the agents' API.
 
+pub mod archive;
 pub mod config;
+pub mod image;
 pub mod kubeconfig;
 pub mod layout;
 pub mod pki;

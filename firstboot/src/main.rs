@@ -1,9 +1,12 @@
 //! A kimg node's init, bootstrapper and resident agent.
 
 mod agent;
+mod backup;
 mod boot;
+mod certificates;
 mod cloud;
 mod cni;
+mod edition;
 mod etcd;
 mod host;
 mod install;
@@ -13,6 +16,7 @@ mod plan;
 mod record;
 mod registry;
 mod services;
+mod slots;
 mod step;
 mod system;
 mod template;
@@ -21,7 +25,8 @@ use std::convert::Infallible;
 
 use anyhow::{Result, bail};
 
-const USAGE: &str = "usage: kimg-firstboot agent | exec COMPONENT | container [SYSTEMD_ARGUMENT..]";
+const USAGE: &str = "usage: kimg-firstboot agent | watchdog | exec COMPONENT | credential CERTIFICATE KEY \
+                     | container [SYSTEMD_ARGUMENT..]";
 
 fn main() -> Result<()> {
     let arguments: Vec<String> = std::env::args().collect();
@@ -34,6 +39,11 @@ fn run(arguments: &[&str]) -> Result<Infallible> {
         ["/init", for_systemd @ ..] if is_init => boot::from_initrd(for_systemd),
         [_, "container", for_systemd @ ..] if is_init => boot::in_container(for_systemd),
         [_, "agent"] => agent::run(),
+        [_, "watchdog"] => slots::watchdog::run(),
+        [_, "credential", certificate, key] => {
+            println!("{}", certificates::credential(certificate, key)?);
+            std::process::exit(0)
+        }
         [_, "exec", component] => services::exec(component),
         _ => bail!("{USAGE}\nA node runs this program by itself."),
     }

@@ -14,6 +14,7 @@ use ring::rand::{SecureRandom, SystemRandom};
 use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateDer, PrivateKeyDer};
 use serde::{Deserialize, Serialize};
+use time::format_description::well_known::Rfc3339;
 use time::{Duration, OffsetDateTime};
 
 /// How far behind the operator's clock a node's may be. It covers a clock set to any local time.
@@ -94,7 +95,50 @@ impl Certificate {
     }
 }
 
-#[derive(Clone, Debug)]
+/// What kimg reads from a certificate.
+pub struct Facts {
+    /// The last part of its subject, which is the common name.
+    pub name: String,
+    pub end: OffsetDateTime,
+}
+
+impl Facts {
+    pub fn of_pem(pem: &[u8]) -> Result<Self> {
+        Self::of(&CertificateDer::from_pem_slice(pem).ok().context("not a certificate")?)
+    }
+
+    pub fn of(der: &[u8]) -> Result<Self> {
+        let read = || {
+            let body = parts_of(parts_of(der)?.first()?)?;
+            let name = parts_of(parts_of(parts_of(body.get(5)?)?.last()?)?.first()?)?.pop()?;
+            let end = text_in(parts_of(body.get(4)?)?.last()?)?;
+            let end = if end.len() == "YYMMDDhhmmssZ".len() { format!("20{end}") } else { end };
+            let pair = |at: usize| end.get(at..at + 2);
+            let [c, y, mo, d, h, mi, s] =
+                [0, 2, 4, 6, 8, 10, 12].map(pair).map(Option::unwrap_or_default);
+            let end =
+                OffsetDateTime::parse(&format!("{c}{y}-{mo}-{d}T{h}:{mi}:{s}Z"), &Rfc3339).ok()?;
+            Some(Self { name: text_in(&name)?, end })
+        };
+        read().context("the certificate is malformed")
+    }
+}
+
+fn content_of(der: &[u8]) -> Option<Vec<u8>> {
+    Some(yasna::parse_der(der, |reader| reader.read_tagged_der()).ok()?.value().into())
+}
+
+fn text_in(der: &[u8]) -> Option<String> {
+    String::from_utf8(content_of(der)?).ok()
+}
+
+/// Of a sequence or a set.
+fn parts_of(der: &[u8]) -> Option<Vec<Vec<u8>>> {
+    let as_sequence = [&[0x30], der.get(1..)?].concat();
+    yasna::parse_der(&as_sequence, |reader| reader.collect_sequence_of(|it| it.read_der())).ok()
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Identity {
     pub certificate: Certificate,
     pub key: Key,
@@ -197,6 +241,18 @@ mod tests {
         let generate = || Authority::generate("kubernetes", OffsetDateTime::now_utc()).unwrap();
         assert!(generate().check().is_ok());
         assert!(Authority { key: generate().key, ..generate() }.check().is_err());
+    }
+
+    #[test]
+    fn a_name_and_an_end_are_read_back() {
+        let now = OffsetDateTime::now_utc().replace_nanosecond(0).unwrap();
+        let authority = Authority::generate("kubernetes", now).unwrap();
+        for end in [now, ALWAYS.end] {
+            let subject = Subject::client("Zoë").in_group("g");
+            let issued = authority.issue(&subject, Key::generate().unwrap(), ALWAYS.start..end);
+            let facts = Facts::of_pem(issued.unwrap().certificate.pem().as_bytes()).unwrap();
+            assert_eq!((&*facts.name, facts.end), ("Zoë", end));
+        }
     }
 
     #[test]

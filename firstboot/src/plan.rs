@@ -1,23 +1,25 @@
 //! The files, certificates and command lines that make a machine a node: as data, then on disk.
 
 use std::collections::BTreeMap;
+use std::path::Path;
 
 use anyhow::{Context, Result, bail};
 use kimg_firstboot::config::{
     Cni, Component, DnsName, Flags, Invitation, NodeConfig, Role, Secrets,
 };
+use kimg_firstboot::layout::POOL_LABEL;
 use kimg_firstboot::pki::{Authority, Identity, Key, Subject};
 use time::{Duration, OffsetDateTime};
 
+use crate::certificates::Order;
 use crate::host::Link;
 use crate::metadata::Metadata;
 use crate::registry::BakedImages;
 use crate::system::{self, PRIVATE, PUBLIC};
 use crate::template::{self, Values};
-use crate::{kube, services};
+use crate::{host, kube, services};
 
 pub const PKI: &str = "/etc/kubernetes/pki";
-const CERTIFICATE_LIFETIME: Duration = Duration::days(365);
 
 /// All that a plan depends on.
 pub struct Node<'a> {
@@ -64,6 +66,7 @@ impl Node<'_> {
         let of_platform =
             self.metadata.labels().into_iter().map(|(key, value)| (key.into(), value));
         of_platform
+            .chain([(POOL_LABEL.into(), self.config.pool_name().into())])
             .chain(self.config.pool().into_iter().flat_map(|pool| pool.labels.clone()))
             .collect()
     }
@@ -79,13 +82,28 @@ impl Node<'_> {
         ])
     }
 
-    pub fn issue(&self, ca: Ca, subject: &Subject, key: Key) -> Result<Identity> {
+    pub fn certificate_lifetime(&self) -> Duration {
+        Duration::seconds(self.config.cluster.certificate_lifetime.0.into())
+    }
+
+    /// For the agent itself. The key never leaves this process, so it may last as the CAs do.
+    pub fn own_identity(&self, ca: Ca, subject: &Subject) -> Result<Identity> {
+        self.issue(ca, subject, Key::generate()?, Duration::days(3650))
+    }
+
+    pub fn issue(
+        &self,
+        ca: Ca,
+        subject: &Subject,
+        key: Key,
+        lifetime: Duration,
+    ) -> Result<Identity> {
         let (epoch, authority) = match (&self.config.role, ca) {
             (Role::ControlPlane { secrets, .. }, _) => (secrets.created, ca.of(secrets)),
             (Role::Etcd { secrets, .. }, Ca::Etcd) => (secrets.created, &secrets.etcd_ca),
             _ => bail!("this node does not have that CA's key"),
         };
-        let validity = epoch.validity(OffsetDateTime::now_utc(), CERTIFICATE_LIFETIME);
+        let validity = epoch.validity(OffsetDateTime::now_utc(), lifetime);
         authority.issue(subject, key, validity)
     }
 }
@@ -160,7 +178,7 @@ impl CommandLine {
 #[derive(Default)]
 pub struct Plan {
     files: BTreeMap<String, Content>,
-    certificates: Vec<(Pair, Ca, Subject)>,
+    certificates: Vec<Order>,
     commands: BTreeMap<Component, CommandLine>,
 }
 
@@ -188,8 +206,18 @@ impl Plan {
     }
 
     pub fn certificate(&mut self, name: &str, ca: Ca, subject: Subject) -> Pair {
+        self.lasting_certificate(name, ca, subject, Duration::ZERO)
+    }
+
+    pub fn lasting_certificate(
+        &mut self,
+        name: &str,
+        ca: Ca,
+        subject: Subject,
+        least_lifetime: Duration,
+    ) -> Pair {
         let pair = Pair::named(name);
-        self.certificates.push((pair.clone(), ca, subject));
+        self.certificates.push(Order { pair: pair.clone(), ca, subject, least_lifetime });
         pair
     }
 
@@ -197,27 +225,30 @@ impl Plan {
         self.commands.entry(component).or_default()
     }
 
-    /// Writes it all. Components that are already running are not disturbed.
+    /// Writes it all. A component that runs is restarted only if what it read has changed.
     pub fn apply(&self, node: &Node) -> Result<()> {
         let values = node.values();
         let render = |path| template::render(&format!("templates{path}"), &values);
+        let mut texts = Vec::new();
         for (path, content) in &self.files {
-            match content {
-                Content::Public(text) => system::write(path, text, PUBLIC),
-                Content::Private(text) => system::write(path, text, PRIVATE),
-                Content::Template => system::write(path, render(path)?, PUBLIC),
-                Content::PrivateTemplate(end) => system::write(path, render(path)? + end, PRIVATE),
-            }?;
+            let (text, mode) = match content {
+                Content::Public(text) => (text.clone(), PUBLIC),
+                Content::Private(text) => (text.clone(), PRIVATE),
+                Content::Template => (render(path)?, PUBLIC),
+                Content::PrivateTemplate(end) => (render(path)? + end, PRIVATE),
+            };
+            system::write(path, &text, mode)?;
+            texts.push((path, text));
         }
-        for (pair, ca, subject) in &self.certificates {
-            let identity = node.issue(*ca, subject, key_at(&pair.key)?)?;
-            system::write(&pair.certificate, identity.certificate.pem(), PUBLIC)?;
-        }
+        self.certificates.iter().try_for_each(|order| order.fill(node))?;
         for (component, command) in &self.commands {
+            let arguments = command.arguments(node.config.cluster.flags.get(component));
+            let inputs = inputs(&arguments, &texts) + &serde_json::to_string(&command.environment)?;
             let invocation = services::Invocation {
                 program: component.program(),
-                arguments: command.arguments(node.config.cluster.flags.get(component)),
+                arguments,
                 environment: command.environment.clone(),
+                digest: hex::encode(host::digest(&inputs)),
             };
             services::set_invocation(*component, &invocation)?;
         }
@@ -225,13 +256,15 @@ impl Plan {
     }
 }
 
-/// A key is kept if it is whole, so that a running server never reads half of a new pair.
-fn key_at(path: &str) -> Result<Key> {
-    let pem = system::read_if_present(path)?.and_then(|bytes| String::from_utf8(bytes).ok());
-    if let Some(key) = pem.and_then(|pem| Key::try_from(pem).ok()) {
-        return Ok(key);
+/// The arguments, and the files that they lead to. etcd reads its `initial` ones only once.
+fn inputs(arguments: &[String], files: &[(&String, String)]) -> String {
+    let mut inputs = String::new();
+    for argument in arguments.iter().filter(|it| !it.starts_with("--initial-cluster")) {
+        let place = argument.split_once("=/").map(|(_, path)| Path::new("/").join(path));
+        let is_named =
+            |path: &String| place.as_ref().is_some_and(|it| Path::new(path).starts_with(it));
+        let named = files.iter().filter(|(path, _)| is_named(path)).map(|(_, text)| text);
+        inputs.extend([argument].into_iter().chain(named).flat_map(|text| [text, "\0"]));
     }
-    let key = Key::generate()?;
-    system::write(path, key.pem(), PRIVATE)?;
-    Ok(key)
+    inputs
 }

@@ -12,6 +12,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, bail};
 use kimg_firstboot::config::Component;
 use serde::{Deserialize, Serialize};
+use time::OffsetDateTime;
 
 use crate::step::{Poll, Step};
 use crate::system::{self, PRIVATE};
@@ -28,15 +29,37 @@ pub struct Invocation {
     pub program: String,
     pub arguments: Vec<String>,
     pub environment: BTreeMap<String, String>,
+    /// Of all that the component reads as it starts.
+    pub digest: String,
+}
+
+/// Holds the digest with which the component last started.
+fn start_file(component: &str) -> String {
+    format!("/run/kimg/arguments/{component}.started")
 }
 
 pub fn set_invocation(component: Component, invocation: &Invocation) -> Result<()> {
-    system::write(arguments_file(&component.to_string()), serde_json::to_vec(invocation)?, PRIVATE)
+    let name = component.to_string();
+    system::write(arguments_file(&name), serde_json::to_vec(invocation)?, PRIVATE)?;
+    if system::read_if_present(start_file(&name))?
+        .is_some_and(|it| it != invocation.digest.as_bytes())
+    {
+        eprintln!("restarting {component}, whose settings have changed");
+        // One that fails to start is reported by the step that waits for it.
+        let _ = systemctl(&["try-restart"], &[component]);
+    }
+    Ok(())
+}
+
+pub fn started_at(component: Component) -> Result<OffsetDateTime> {
+    Ok(fs_err::metadata(start_file(&component.to_string()))?.modified()?.into())
 }
 
 pub fn exec(component: &str) -> Result<Infallible> {
-    let Invocation { program, arguments, environment } =
+    let Invocation { program, arguments, environment, digest } =
         serde_json::from_slice(&fs_err::read(arguments_file(component))?)?;
+    // A full /run must not keep the component down.
+    let _ = system::write(start_file(component), digest, PRIVATE);
     Err(Command::new(program).args(arguments).envs(environment).exec())
         .context(format!("cannot run {component}"))
 }
@@ -49,6 +72,17 @@ fn systemctl(arguments: &[&str], components: &[Component]) -> Result<String> {
 
 pub fn start(components: &[Component]) -> Result<()> {
     systemctl(&["start", "--no-block"], components).map(drop)
+}
+
+pub fn start_and_wait(component: Component) -> Result<()> {
+    systemctl(&["start"], &[component]).map(drop)
+}
+
+/// For those that may hang as they stop, with nothing left to save.
+pub fn kill(components: &[Component]) -> Result<()> {
+    systemctl(&["stop", "--no-block"], components)?;
+    let _some_may_be_gone = systemctl(&["kill", "--signal=KILL"], components);
+    systemctl(&["stop"], components).map(drop)
 }
 
 pub fn restart_if_running(components: &[Component]) -> Result<()> {
@@ -124,6 +158,15 @@ pub fn first_stopped(components: &[Component]) -> Result<Option<Component>> {
     let states = systemctl(&["show", "--value", "--property=SubState"], components)?;
     let mut states = components.iter().zip(states.split_whitespace());
     Ok(states.find(|(_, state)| *state != "running").map(|(component, _)| *component))
+}
+
+/// The first that has not been up for some seconds.
+pub fn first_unsteady(components: &[Component]) -> Result<Option<Component>> {
+    let is_young = |component: &Component| {
+        let age = started_at(*component).map(|start| (OffsetDateTime::now_utc() - start).abs());
+        !age.is_ok_and(|age| age > Duration::from_secs(3))
+    };
+    Ok(first_stopped(components)?.or(components.iter().copied().find(is_young)))
 }
 
 #[cfg(test)]

@@ -39,9 +39,18 @@ pub struct Founder {
 
 /// The founders of one cluster.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Roll(pub Vec<Founder>);
+#[serde(deny_unknown_fields)]
+pub struct Roll {
+    pub founders: Vec<Founder>,
+    /// Zero at first. A restore makes a roll with its time here, to which all earlier ones give way.
+    pub generation: u64,
+}
 
 impl Roll {
+    pub fn first(founders: Vec<Founder>) -> Self {
+        Self { founders, generation: 0 }
+    }
+
     /// The founding's id, and etcd's cluster token.
     pub fn id(&self) -> String {
         let nonces: Vec<u8> = self.nonces().flat_map(|nonce| nonce.0).collect();
@@ -49,7 +58,7 @@ impl Roll {
     }
 
     pub fn nonces(&self) -> impl Iterator<Item = Nonce> {
-        self.0.iter().map(|founder| founder.nonce)
+        self.founders.iter().map(|founder| founder.nonce)
     }
 }
 

@@ -47,6 +47,11 @@ pub fn unfinished() -> Option<String> {
     }
 }
 
+/// For a step that never ends in this process.
+pub fn announce(name: &'static str) {
+    Step(name).report(Kind::Started, "");
+}
+
 pub fn step<T>(name: &'static str, work: impl FnOnce(&Step) -> Result<T>) -> Result<T, Reported> {
     let step = Step(name);
     step.report(Kind::Started, "");

@@ -1,11 +1,14 @@
 //! Running the image's programs, and writing files.
 
-use std::io::{ErrorKind, Write};
+use std::io::{ErrorKind, Read, Write};
+use std::os::unix::fs::DirBuilderExt;
 use std::path::Path;
 use std::process::Command;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, anyhow, ensure};
 use fs_err::os::unix::fs::OpenOptionsExt;
+use kimg_firstboot::config::redact;
+use serde::de::DeserializeOwned;
 
 pub const PUBLIC: u32 = 0o644;
 pub const PRIVATE: u32 = 0o600;
@@ -30,6 +33,31 @@ pub fn remove(path: impl AsRef<Path>) -> Result<()> {
     match fs_err::remove_file(path) {
         Err(error) if error.kind() == ErrorKind::NotFound => Ok(()),
         result => Ok(result?),
+    }
+}
+
+pub fn remove_folder(path: impl AsRef<Path>) -> Result<()> {
+    Ok(if path.as_ref().try_exists()? { fs_err::remove_dir_all(path) } else { Ok(()) }?)
+}
+
+pub fn private_folder(path: &str) -> Result<()> {
+    std::fs::DirBuilder::new().recursive(true).mode(0o700).create(path).context(path.to_owned())
+}
+
+/// A file of JSON that may hold secrets. One that cannot be read is an error, not an absence.
+pub fn load<T: DeserializeOwned>(path: &str) -> Result<Option<T>> {
+    let loaded = read_if_present(path)?.map(|json| serde_json::from_slice(&json));
+    loaded.transpose().map_err(|error| anyhow!("{path}: {}", redact(&error.to_string())))
+}
+
+pub fn sha256(input: &mut dyn Read) -> Result<Vec<u8>> {
+    let (mut hash, mut buffer) =
+        (ring::digest::Context::new(&ring::digest::SHA256), vec![0; 64 << 10]);
+    loop {
+        match input.read(&mut buffer)? {
+            0 => return Ok(hash.finish().as_ref().into()),
+            len => hash.update(&buffer[..len]),
+        }
     }
 }
 

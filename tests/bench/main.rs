@@ -7,6 +7,7 @@ mod build;
 mod images;
 mod metal;
 mod mkosi;
+mod upgrade;
 
 use std::time::Instant;
 
@@ -26,6 +27,7 @@ fn main() {
         ("memory", build::memory),
         ("boot", boot::speed),
         ("cluster", boot::clusters),
+        ("upgrade", upgrade::speed),
         ("formats", metal::formats),
         ("serve", metal::serve),
         ("fetch", images::fetch),

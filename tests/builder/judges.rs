@@ -82,7 +82,7 @@ fn outside_tools_accept_the_lab_image() {
 fn judge_boot_files(project: &Project) {
     extract_partition(project, 1, "esp");
     project.shell(
-        "fsck.vfat -n esp; mcopy -i esp '::EFI/Linux/*.efi' uki; mcopy -i esp ::EFI/BOOT/BOOTX64.EFI loader
+        "fsck.vfat -n esp; mcopy -i esp '::EFI/kimg/*.efi' uki; mcopy -i esp ::EFI/BOOT/BOOTX64.EFI loader
         for it in cmdline linux initrd; do objcopy -O binary --only-section=.$it uki $it; done
         tar -xOf out/t.rootfs.tar --wildcards 'boot/vmlinuz-*' | cmp - linux",
     );

@@ -9,7 +9,7 @@ use kimg_tests::{assert_has, attempt, shell};
 use serde_json::{Value, json};
 
 use crate::pods::{address, assert_reaches, assert_reaches_by_ipv6, call, serve_on};
-use crate::{IDENTITY, ask, ask_etcd, assert_three_voters, start, start_with};
+use crate::{IDENTITY, ask_etcd, assert_three_voters, start};
 
 const CONTROL_PLANES: [&str; 3] = ["cp1", "cp2", "cp3"];
 const ADDRESSES: [&str; 3] = ["10.0.2.15", "10.0.2.16", "10.0.2.17"];
@@ -42,8 +42,8 @@ fn lose_and_replace(cluster: &Node, victim: usize) {
     for worker in ["w1", "w2"] {
         let renewal =
             format!("get -n kube-node-lease lease/{worker} -o jsonpath={{.spec.renewTime}}");
-        let before = ask(cluster, &renewal);
-        let is_renewed = || ask(cluster, &renewal) != before;
+        let before = cluster.ask(&renewal);
+        let is_renewed = || cluster.ask(&renewal) != before;
         cluster.eventually(|| is_renewed().then_some(()).ok_or(format!("{worker} is silent")));
     }
     cluster.await_trouble(ADDRESSES[victim], "absent");
@@ -70,9 +70,9 @@ fn outlast(cluster: &Node, trouble: impl FnOnce()) {
 
     let ready_since =
         r#"get nodes w1 w2 -o jsonpath={..conditions[?(@.type=="Ready")].lastTransitionTime}"#;
-    let before = ask(cluster, ready_since);
+    let before = cluster.ask(ready_since);
     trouble();
-    assert_eq!(ask(cluster, ready_since), before);
+    assert_eq!(cluster.ask(ready_since), before);
     assert_reaches(cluster, "w2", "w1");
 }
 
@@ -87,7 +87,7 @@ bootcmd:
 fn five_dual_stack_nodes_carry_pods_and_survive_the_loss_of_the_floating_address() {
     let settings = "floating_address = '192.0.2.9'\nipv6 = {}\ndns_for_hosts = true";
     let cluster =
-        start_with("kimg:lab", settings, SECOND_INTERFACE, "--control-planes 3 --workers 2");
+        Node::configured("kimg:lab", settings, SECOND_INTERFACE, "--control-planes 3 --workers 2");
     let holders = || {
         let holds = |&index: &usize| {
             cluster.shell_on(CONTROL_PLANES[index], "ip address").contains("10.0.2.14/32")
@@ -96,7 +96,7 @@ fn five_dual_stack_nodes_carry_pods_and_survive_the_loss_of_the_floating_address
     };
     outlast(&cluster, || {
         assert_reaches_by_ipv6(&cluster, "w1", "w2");
-        let service = ask(&cluster, "get service on-w2 -o jsonpath={.spec.clusterIP}");
+        let service = cluster.ask("get service on-w2 -o jsonpath={.spec.clusterIP}");
         let on_host =
             "getent hosts on-w2.default.svc.cluster.local; cat /run/systemd/resolve/resolv.conf";
         let answer = cluster.shell_on("w1", on_host);
@@ -111,7 +111,7 @@ fn five_dual_stack_nodes_carry_pods_and_survive_the_loss_of_the_floating_address
         lose_and_replace(&cluster, holder);
         assert!(holders().len() == 1 && holders() != [holder]);
     });
-    let addresses = ask(&cluster, "get node/cp1 node/w1 endpointslice/kubernetes -o yaml");
+    let addresses = cluster.ask("get node/cp1 node/w1 endpointslice/kubernetes -o yaml");
     assert!(addresses.contains("10.0.2.15") && !addresses.contains("198.51.100.7"), "{addresses}");
 }
 
@@ -126,7 +126,7 @@ fn every_founder_can_be_replaced() {
 #[ignore = "slow: wipes two control planes of three"]
 fn no_wipe_brings_about_a_second_cluster() {
     let cluster = start("--control-planes 3");
-    let identity = ask(&cluster, IDENTITY);
+    let identity = cluster.ask(IDENTITY);
     let assert_no_etcd_on = |node| assert_eq!(cluster.shell_on(node, "ls /var/lib/etcd"), "");
     assert_has(&cluster.operate("found --yes").unwrap_err(), "belongs to a cluster already");
 
@@ -142,13 +142,10 @@ fn no_wipe_brings_about_a_second_cluster() {
     }
     ["cp2", "cp3"].into_iter().for_each(assert_no_etcd_on);
 
-    // The recovery in docs/cluster.md shows that the survivor's data is whole.
-    let manual =
-        include_str!("../../docs/cluster.md").split_once("## Losing the quorum").unwrap().1;
-    cluster.shell_on("cp1", manual.split("```").nth(1).unwrap().trim_start_matches("sh"));
+    cluster.operate("restore --yes").unwrap();
     cluster.await_health(3, 0);
     assert_three_voters(&cluster, "cp1", 2379);
-    assert_eq!(ask(&cluster, IDENTITY), identity);
+    assert_eq!(cluster.ask(IDENTITY), identity);
 }
 
 #[test]
@@ -186,11 +183,11 @@ fn after_the_permit_only_the_operator_founds() {
 #[ignore = "slow: five control planes"]
 fn five_control_planes_found_together_and_two_are_replaced_at_once() {
     let cluster = start("--control-planes 5");
-    let identity = ask(&cluster, IDENTITY);
+    let identity = cluster.ask(IDENTITY);
     ["cp1", "cp4"].into_iter().for_each(|node| cluster.wipe(node));
     ["cp1", "cp4"].into_iter().for_each(|node| cluster.switch_on(node));
     cluster.await_health(5, 0);
-    assert_eq!(ask(&cluster, IDENTITY), identity);
+    assert_eq!(cluster.ask(IDENTITY), identity);
 }
 
 #[test]

@@ -7,7 +7,6 @@ use kimg_tests::{assert_has, succeed};
 use serde_json::{Value, json};
 
 use crate::pods::{address, assert_reaches, assert_reaches_by_ipv6, call, serve_on};
-use crate::{ask, start_with};
 
 const CONFLIST: &str = "/etc/cni/net.d/10-kuberouter.conflist";
 const STALE: &str = "#cloud-config\nwrite_files: [{ path: /etc/cni/net.d/10-kuberouter.conf }]";
@@ -27,7 +26,7 @@ fn start(image: &str, settings: &str) -> Node {
     let head =
         "name = 'routed'\nextends = ['kimg:lab']\n[[image]]\nname = 'test.local/kube-router:1'";
     fs::write(&recipe, format!("{head}\n{image}")).unwrap();
-    let cluster = start_with(recipe, settings, STALE, "--workers 1");
+    let cluster = Node::configured(recipe, settings, STALE, "--workers 1");
     ["cp1", "w1"].into_iter().for_each(|node| serve_on(&cluster, node));
     cluster
 }
@@ -39,7 +38,7 @@ fn bridge_of(cluster: &Node, node: &str) -> Value {
 
 fn assert_rendering_again_keeps_the_bridge(cluster: &Node) {
     let before = bridge_of(cluster, "w1");
-    let subnet = ask(cluster, "get node w1 -o jsonpath={.spec.podCIDR}");
+    let subnet = cluster.ask("get node w1 -o jsonpath={.spec.podCIDR}");
     assert!(before["mtu"].is_u64() && before["ipam"]["ranges"][0][0]["subnet"] == *subnet);
     cluster.shell_on("w1", "systemctl restart kimg-firstboot");
     cluster.await_in_log("w1   kimg: ready: done", 2);
@@ -56,7 +55,7 @@ fn a_real_api_server_and_real_plugins_accept_what_is_made_for_it() {
     let annotations = |node| {
         let [asn, peers] =
             ["node\\.asn", "peer\\.ips"].map(|key| format!("{{..kube-router\\.io/{key}}}"));
-        ask(&cluster, &format!("get node {node} -o jsonpath={asn};{peers}"))
+        cluster.ask(&format!("get node {node} -o jsonpath={asn};{peers}"))
     };
     assert_eq!(["cp1", "w1"].map(annotations), ["64512;", "64512;192.0.2.8,192.0.2.9"]);
 
@@ -64,7 +63,7 @@ fn a_real_api_server_and_real_plugins_accept_what_is_made_for_it() {
         &cluster,
         "-n kube-system get pod -o name --field-selector spec.nodeName=w1 -l k8s-app=kube-router",
     );
-    let seen = ask(&cluster, &format!("-n kube-system logs {pod}"));
+    let seen = cluster.ask(&format!("-n kube-system logs {pod}"));
     for part in ["kube-bridge", "server: https://127.0.0.1:812", "--cluster-asn=64512"] {
         assert_has(&seen, part);
     }
@@ -79,7 +78,7 @@ fn a_real_api_server_and_real_plugins_accept_what_is_made_for_it() {
         if kubectl get -n kube-system secrets || kubectl get -n kube-system lease/kube-scheduler 2>&1 | grep -v Forbidden; then false; fi",
     );
 
-    let subnet = ask(&cluster, "get node w1 -o jsonpath={.spec.podCIDR}");
+    let subnet = cluster.ask("get node w1 -o jsonpath={.spec.podCIDR}");
     assert!(address(&cluster, "w1", 0).starts_with(subnet.trim_end_matches("0/24")));
     assert_eq!(cluster.shell_on("w1", "ls /etc/cni/net.d"), "10-kuberouter.conflist");
     assert_has(&cluster.shell_on("w1", "ip link show master kube-bridge"), "veth");

@@ -7,9 +7,6 @@ mod pods;
 mod settings;
 mod workers;
 
-use std::fs;
-use std::path::Path;
-
 use kimg_tests::attempt;
 use kimg_tests::node::Node;
 use serde_json::{Value, json};
@@ -18,23 +15,6 @@ const IDENTITY: &str = "get namespace kube-system -o jsonpath={.metadata.uid}";
 
 fn start(options: &str) -> Node {
     Node::container("kimg:lab", &options.split(' ').collect::<Vec<_>>())
-}
-
-/// With more lines for the cluster file, and user-data for every node.
-fn start_with(recipe: impl AsRef<Path>, settings: &str, user_data: &str, options: &str) -> Node {
-    let folder = tempfile::tempdir().unwrap();
-    let settings = format!("name = 'test'\ncontrol_plane = ['192.0.2.1']\n{settings}");
-    let mut options: Vec<_> = options.split(' ').map(String::from).collect();
-    for (option, text) in [("cluster", &*settings), ("user-data", user_data)] {
-        let file = folder.path().join(option);
-        fs::write(&file, text).unwrap();
-        options.push(format!("--{option}={}", file.display()));
-    }
-    Node::container(recipe, &options.iter().map(String::as_str).collect::<Vec<_>>())
-}
-
-fn ask(cluster: &Node, words: &str) -> String {
-    cluster.eventually(|| attempt(&mut cluster.kubectl_command(words)))
 }
 
 /// Calls the members' API of the etcd at that node's `port`.

@@ -4,8 +4,6 @@ use kimg_tests::node::{BUSYBOX, Node};
 use kimg_tests::{attempt, succeed};
 use serde_json::json;
 
-use crate::ask;
-
 /// Starts a pod and a Service, both called after their node. Port 86 is for IPv6.
 pub fn serve_on(cluster: &Node, node: &str) {
     let page = r#"printf '#!/bin/sh\necho\necho $REMOTE_ADDR\n' >/cgi-bin/who"#;
@@ -20,8 +18,8 @@ pub fn serve_on(cluster: &Node, node: &str) {
 
 /// The pod's first address, or its second.
 pub fn address(cluster: &Node, node: &str, index: usize) -> String {
-    ask(cluster, &format!("wait --for=condition=Ready pod/on-{node}"));
-    ask(cluster, &format!("get pod on-{node} -o jsonpath={{.status.podIPs[{index}].ip}}"))
+    cluster.ask(&format!("wait --for=condition=Ready pod/on-{node}"));
+    cluster.ask(&format!("get pod on-{node} -o jsonpath={{.status.podIPs[{index}].ip}}"))
 }
 
 pub fn call(cluster: &Node, from: &str, host: &str) -> Result<String, String> {

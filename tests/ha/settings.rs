@@ -5,7 +5,7 @@ use std::process::Stdio;
 
 use kimg_tests::{assert_has, attempt, shell};
 
-use crate::start_with;
+use kimg_tests::node::Node;
 
 /// Writes an issuer's certificate and pages, and prints a token that it has signed for `ada`.
 const ISSUER: &str = r#"
@@ -32,7 +32,7 @@ fn oidc_audit_and_proxy_settings_take_effect() {
          issuer = {{ url = 'https://127.0.0.1:9443', audiences = ['lab'], certificateAuthority = {ca:?} }}\n\
          claimMappings.username = {{ claim = 'sub', prefix = 'sso:' }}"
     );
-    let cluster = start_with("kimg:lab", &settings, "", "--workers 0");
+    let cluster = Node::configured("kimg:lab", &settings, "", "--workers 0");
 
     let serve = "timeout 300 openssl s_server -quiet -WWW -accept 127.0.0.1:9443 -cert certificate -key key";
     let mut issuer = cluster.enter("--net");

@@ -1,9 +1,10 @@
 //! What a worker is given, and what it cannot get.
 
+use kimg_tests::node::Node;
 use kimg_tests::shell;
 use serde_json::json;
 
-use crate::{ask, start, start_with};
+use crate::start;
 
 #[test]
 fn a_worker_has_its_pool_and_no_identity_but_its_own() {
@@ -12,7 +13,8 @@ fn a_worker_has_its_pool_and_no_identity_but_its_own() {
                     labels.disk = 'ssd'\nkubelet.maxPods = 42\n\
                     taints = [{ key = 'own', value = 'ml', effect = 'NoSchedule' }]\n\
                     [pools.control-plane]\ntaints = [{ key = 'own', effect = 'PreferNoSchedule' }]";
-    let cluster = start_with("kimg:lab", settings, "#cloud-config\npackages: [vim]", "--workers 1");
+    let cluster =
+        Node::configured("kimg:lab", settings, "#cloud-config\npackages: [vim]", "--workers 1");
     let fields =
         r#"{.metadata.labels.disk},{.status.capacity.pods},{..taints[?(@.key=="own")].effect}"#;
     let pool_of = |node| cluster.kubectl(&format!("get node {node} -o jsonpath={fields}"));
@@ -48,7 +50,7 @@ fn a_worker_has_its_pool_and_no_identity_but_its_own() {
     };
     // Requests are judged in the order of their names, so the last one's outcome follows the others'.
     ["cp1", "w1", "w2"].into_iter().for_each(request);
-    ask(&cluster, "wait --for=condition=Approved csr/w2");
+    cluster.ask("wait --for=condition=Approved csr/w2");
     let outcome =
         |name| cluster.kubectl(&format!("get csr {name} -o jsonpath={{..conditions[*].type}}"));
     assert_eq!(["cp1", "w1"].map(outcome), ["Denied", ""]);

@@ -67,14 +67,13 @@ fn takes_its_keys_and_removes_gone_nodes(platform: &str, provider: &str) {
 
     for (name, id) in ["cut-off", "gone"].into_iter().zip(machines.split(' ')) {
         let object = json!({
+            "apiVersion": "v1",
+            "kind": "Node",
             "metadata": { "name": name },
             "spec": { "providerID": format!("{provider}/{id}") },
             "status": { "conditions": [{ "type": "Ready", "status": "Unknown" }] },
         });
-        fs::write(node.folder_of("node.json"), object.to_string()).unwrap();
-        succeed(
-            node.kubectl_command("create --raw /api/v1/nodes -f").arg(node.folder_of("node.json")),
-        );
+        node.create(&object);
     }
     node.kubectl("wait --for=delete node/gone --timeout=90s");
     assert_has(&node.kubectl("get nodes"), "cut-off");
@@ -97,7 +96,8 @@ fn boot(recipe: &str, disk_from: &str, hardware: &[&str], dhcp_options: &str) ->
     project.run("build --format raw,gce");
     project.write("c.toml", "name = 'c'\ncontrol_plane = ['192.0.2.11']");
     project.run("cluster init c.toml");
-    let report = "runcmd: ['{ ip address; ip route; df -h --output=size /var; } >/dev/ttyS0']";
+    let report =
+        "runcmd: ['{ ip address; ip route; df -h --output=size /var; } | cat >/dev/ttyS0']";
     let user_data = project.run("cluster user-data c.toml --role control-plane") + "\n" + report;
 
     unshare(CloneFlags::CLONE_NEWNET).unwrap();

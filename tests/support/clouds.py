@@ -14,7 +14,7 @@ from typing import Any
 
 import boto3
 import requests
-from botocore.auth import SigV4Auth
+from botocore.auth import S3SigV4Auth, SigV4Auth
 from botocore.awsrequest import AWSRequest
 from botocore.config import Config
 from botocore.credentials import Credentials
@@ -41,6 +41,7 @@ counter = itertools.count(1)
 images: dict[str, dict[str, Any]] = {}
 registered: dict[str, str] = {}
 deposits: list[bytes] = []
+backups: dict[str, bytes] = {}
 refusing = threading.Event()
 session = requests.Session()
 session.trust_env = False
@@ -123,7 +124,8 @@ def is_signed() -> bool:
     headers = {name: request.headers[name] for name in fields["SignedHeaders"].split(";")}
     copy = AWSRequest(request.method, request.url, headers, request.get_data())
     copy.context["timestamp"] = request.headers["x-amz-date"]
-    signer = SigV4Auth(Credentials("id", "secret"), fields["Credential"].split("/")[3], REGION)
+    service = fields["Credential"].split("/")[3]
+    signer = (S3SigV4Auth if service == "s3" else SigV4Auth)(Credentials("id", "secret"), service, REGION)
     statement = signer.string_to_sign(copy, signer.canonical_request(copy))
     return bool(signer.signature(statement, copy) == fields["Signature"])
 
@@ -145,6 +147,21 @@ def aws(_rest: str = "") -> ResponseReturnValue:
             return "UnauthorizedOperation", 403
         registered.update(request.form)
     return forward(MOTO)
+
+
+@front.route("/backups/<name>", methods=["PUT"])
+def put_backup(name: str) -> ResponseReturnValue:
+    is_whole = hashlib.sha256(request.get_data()).hexdigest() == request.headers["x-amz-content-sha256"]
+    if not is_signed() or not is_whole:
+        return "", 403
+    backups[name] = request.get_data()
+    return ""
+
+
+@front.route("/backups")
+@front.route("/backups/<name>")
+def get_backup(name: str = "") -> ResponseReturnValue:
+    return backups[name] if name else "\n".join(backups)
 
 
 @front.route("/compute/projects/p/global/images", methods=["POST"])

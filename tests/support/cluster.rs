@@ -1,13 +1,33 @@
 //! What a run of several container nodes can do besides: lose power and disks, and be asked.
 
 use std::fs;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::Command;
+
+use serde_json::Value;
 
 use crate::node::Node;
 use crate::{attempt, kimg, succeed};
 
 impl Node {
+    /// With more lines for the cluster file, and user-data for every node.
+    pub fn configured(
+        recipe: impl AsRef<Path>,
+        settings: &str,
+        user_data: &str,
+        options: &str,
+    ) -> Self {
+        let folder = tempfile::tempdir().unwrap();
+        let settings = format!("name = 'test'\ncontrol_plane = ['192.0.2.1']\n{settings}");
+        let mut options: Vec<_> = options.split(' ').map(String::from).collect();
+        for (option, text) in [("cluster", &*settings), ("user-data", user_data)] {
+            let file = folder.path().join(option);
+            fs::write(&file, text).unwrap();
+            options.push(format!("--{option}={}", file.display()));
+        }
+        Self::container(recipe, &options.iter().map(String::as_str).collect::<Vec<_>>())
+    }
+
     pub fn folder_of(&self, name: &str) -> PathBuf {
         self.cluster_file.with_file_name(name)
     }
@@ -36,11 +56,29 @@ impl Node {
     }
 
     /// `kimg cluster`, with the cluster file after the first of `words`.
-    pub fn operate(&self, words: &str) -> Result<String, String> {
+    pub fn operator(&self, words: &str) -> Command {
         let mut words = words.split(' ');
-        let mut command: Command = kimg();
+        let mut command = kimg();
         command.arg("cluster").args(words.next()).arg(&self.cluster_file).args(words);
-        attempt(command.env("KIMG_SOCKS", &self.socks))
+        command.env("KIMG_SOCKS", &self.socks);
+        command
+    }
+
+    pub fn operate(&self, words: &str) -> Result<String, String> {
+        attempt(&mut self.operator(words))
+    }
+
+    /// `kubectl`, until it succeeds.
+    #[track_caller]
+    pub fn ask(&self, words: &str) -> String {
+        self.eventually(|| attempt(&mut self.kubectl_command(words)))
+    }
+
+    #[track_caller]
+    pub fn create(&self, object: &Value) {
+        let file = self.folder_of("object.json");
+        fs::write(&file, object.to_string()).unwrap();
+        self.ask(&format!("apply -f {}", file.display()));
     }
 
     /// Waits until the status is not healthy, and has `text` on the line of the node at `host`.

@@ -74,8 +74,8 @@ impl Node {
         node
     }
 
-    pub fn machine(recipe: impl AsRef<Path>) -> Self {
-        Self::start(kimg_run(recipe), &[])
+    pub fn machine(recipe: impl AsRef<Path>, options: &[&str]) -> Self {
+        Self::start(kimg_run(recipe), options)
     }
 
     fn start(mut command: Command, options: &[&str]) -> Self {

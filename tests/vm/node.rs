@@ -13,7 +13,7 @@ const NETWORK: &str = "-nic user,model=virtio-net-pci,restrict=on";
 #[test]
 #[ignore = "boots a virtual machine"]
 fn the_lab_disk_boots_to_a_ready_node_and_keeps_its_cluster() {
-    let node = Node::machine("kimg:lab");
+    let node = Node::machine("kimg:lab", &[]);
     assert_has(&node.kubectl("get nodes --no-headers"), " Ready ");
     node.start_web();
     node.assert_web_reaches("web");

@@ -52,6 +52,7 @@ impl Format {
             Self::Qcow2 => "qcow2",
             Self::Gce => "gce.tar.gz",
             Self::Iso => "iso",
+            Self::Update => "update",
             Self::Oci => "oci.tar",
             Self::Rootfs => "rootfs.tar",
             Self::Pxe => return Product::Netboot(Part::Script).file_name(image),
@@ -138,6 +139,7 @@ impl Project {
                 Product::Image(Format::Qcow2) => from_disk(&format::qcow2::write),
                 Product::Image(Format::Gce) => from_disk(&format::gce::write),
                 Product::Image(Format::Iso) => from_disk(&format::iso::write),
+                Product::Image(Format::Update) => from_disk(&format::update::write),
                 Product::Image(Format::Pxe) => unreachable!("its parts are the products"),
                 Product::Netboot(part) => from_disk(&|disk, file| part.write(disk, root, file)),
                 Product::Image(Format::Oci) => {

@@ -1,57 +1,46 @@
-//! Reaching nodes' agents, directly or through a SOCKS proxy.
+//! Reaching nodes' agents: directly, through a SOCKS proxy, or through a bastion.
 
-use std::net::{SocketAddr, TcpStream, ToSocketAddrs};
+use std::io::Write;
+use std::net::{Ipv4Addr, SocketAddr, TcpListener, TcpStream, ToSocketAddrs};
+use std::process::{Child, Stdio};
 use std::time::Duration;
 
-use anyhow::{Context, Result};
-use kimg_firstboot::config::{Host, Secrets, Settings};
-use kimg_firstboot::remote::{self, Client, Request};
+use anyhow::{Context, Result, ensure};
+use kimg_firstboot::config::{Edition, Host, Keys, RoleName, Settings};
+use kimg_firstboot::remote::{self, Client, Current, Payload, Request};
 use serde::de::DeserializeOwned;
 
-use crate::socks;
+use super::credential::Credential;
+use crate::problem::Problem;
+use crate::{parallel, process, socks};
 
 const CONNECT_WITHIN: Duration = Duration::from_secs(4);
 const AT_ONCE: usize = 64;
 
-pub struct Agents {
-    pub cluster: Settings,
-    of_listed: Client,
-    of_workers: Client,
+pub struct Route {
     proxy: Option<SocketAddr>,
+    tunnel: Option<Child>,
 }
 
-impl Agents {
-    pub fn new(settings: Settings, secrets: &Secrets, proxy: Option<SocketAddr>) -> Result<Self> {
-        Ok(Self {
-            cluster: settings,
-            of_listed: Client::of_peers(&secrets.for_etcd())?,
-            of_workers: Client::of_workers(secrets)?,
-            proxy,
-        })
+impl Route {
+    pub fn through(proxy: Option<SocketAddr>) -> Self {
+        Self { proxy, tunnel: None }
     }
 
-    /// Whether it is a control plane or an etcd node.
-    pub fn is_listed(&self, host: &Host) -> bool {
-        self.cluster.control_plane.contains(host) || self.cluster.etcd.contains(host)
-    }
-
-    pub fn ask<T: DeserializeOwned>(&self, host: &Host, request: &Request) -> Result<T> {
-        let client = if self.is_listed(host) { &self.of_listed } else { &self.of_workers };
-        client.ask(self.connect(&host.to_string()).context("no answer")?, request)
-    }
-
-    pub fn ask_each<T>(&self, hosts: &[Host], request: &Request) -> Vec<(Host, Result<T>)>
-    where
-        T: DeserializeOwned + Send,
-    {
-        let ask_together = |hosts: &[Host]| {
-            std::thread::scope(|scope| {
-                let ask = |host: &Host| (host.clone(), self.ask(host, request));
-                let threads: Vec<_> = hosts.iter().map(|it| scope.spawn(move || ask(it))).collect();
-                threads.into_iter().map(|it| it.join().expect("no panic")).collect::<Vec<_>>()
-            })
-        };
-        hosts.chunks(AT_ONCE).flat_map(ask_together).collect()
+    /// ssh may ask at the terminal, and listens only once it has logged in.
+    pub fn through_bastion(host: &str) -> Result<Self> {
+        let proxy = TcpListener::bind((Ipv4Addr::LOCALHOST, 0))?.local_addr()?;
+        let mut ssh = process::tethered("ssh");
+        ssh.args(["-N", "-oExitOnForwardFailure=yes", "-oLogLevel=error", "-oControlPath=none"]);
+        let mut ssh =
+            ssh.args(["-D", &proxy.to_string(), "--", host]).stdin(Stdio::null()).spawn()?;
+        while TcpStream::connect(proxy).is_err() {
+            let failure =
+                || Problem::new(format!("cannot log in to {host}")).hint("try `ssh` by itself");
+            ensure!(ssh.try_wait()?.is_none(), failure());
+            std::thread::sleep(Duration::from_millis(50));
+        }
+        Ok(Self { proxy: Some(proxy), tunnel: Some(ssh) })
     }
 
     fn connect(&self, host: &str) -> Result<TcpStream> {
@@ -63,5 +52,132 @@ impl Agents {
         }
         let address = (host, remote::PORT).to_socket_addrs()?.find(SocketAddr::is_ipv4);
         Ok(TcpStream::connect_timeout(&address.context("no IPv4 address")?, CONNECT_WITHIN)?)
+    }
+}
+
+impl Drop for Route {
+    fn drop(&mut self) {
+        let _it_may_have_ended =
+            self.tunnel.as_mut().map(|ssh| ssh.kill().and_then(|()| ssh.wait()));
+    }
+}
+
+pub struct Agents {
+    /// What the cluster file says.
+    pub wanted: Settings,
+    /// The newest that any control plane has, or else the file's. Its keys may be the operator's.
+    pub current: Edition,
+    /// Whether a control plane has answered.
+    pub is_heard: bool,
+    pub credential: Credential,
+    of_listed: Client,
+    of_workers: Option<Client>,
+    route: Route,
+}
+
+impl Agents {
+    pub fn meet(
+        wanted: Settings,
+        credential: Credential,
+        keys: Option<Keys>,
+        route: Route,
+    ) -> Result<Self> {
+        let of_listed =
+            Client::new(&credential.identity, std::slice::from_ref(&credential.agent_ca))?;
+        let current =
+            Edition { settings: wanted.clone(), passwords: [].into(), keys, join_token: None };
+        let mut agents = Self {
+            wanted,
+            current,
+            is_heard: false,
+            credential,
+            of_listed,
+            of_workers: None,
+            route,
+        };
+        agents.refresh().map(|()| agents)
+    }
+
+    /// Asks the control planes for their editions.
+    pub fn refresh(&mut self) -> Result<()> {
+        let mut hosts = self.current.settings.control_plane.clone();
+        hosts.extend(
+            self.wanted
+                .control_plane
+                .iter()
+                .filter(|it| !self.current.settings.control_plane.contains(it))
+                .cloned(),
+        );
+        let heard =
+            self.ask_each::<Current>(&hosts, &Request::Edition).into_iter().flat_map(|(_, it)| it);
+        let mut heard: Vec<_> = heard.collect();
+        heard.sort_by_key(|it| it.edition.settings.revision);
+
+        let mut authorities =
+            Vec::from_iter(heard.iter().flat_map(|it| it.worker_authorities.clone()));
+        let keys =
+            heard.iter().filter_map(|it| it.edition.keys.clone()).chain(self.current.keys.take());
+        let keys = keys.reduce(Keys::joined);
+        authorities
+            .extend(keys.as_ref().map(Keys::worker_authorities).transpose()?.into_iter().flatten());
+        if let Some(newest) = heard.pop() {
+            (self.current, self.is_heard) = (newest.edition, true);
+        }
+        self.current.keys = keys;
+        self.of_workers = Client::new(&self.credential.identity, &authorities).ok();
+        Ok(())
+    }
+
+    pub fn cluster(&self) -> &Settings {
+        &self.current.settings
+    }
+
+    /// The etcd nodes, then the control planes.
+    pub fn listed(&self) -> Vec<Host> {
+        [&self.cluster().etcd[..], &self.cluster().control_plane].concat()
+    }
+
+    pub fn role_of(&self, host: &Host) -> RoleName {
+        let lists = |list: fn(&Settings) -> &Vec<Host>| {
+            [self.cluster(), &self.wanted].iter().any(|it| list(it).contains(host))
+        };
+        match (lists(|it| &it.control_plane), lists(|it| &it.etcd)) {
+            (true, _) => RoleName::ControlPlane,
+            (_, true) => RoleName::Etcd,
+            _ => RoleName::Worker,
+        }
+    }
+
+    pub fn ask<T: DeserializeOwned>(&self, host: &Host, request: &Request) -> Result<T> {
+        self.exchange(host, request, Payload::default(), &mut std::io::sink())
+    }
+
+    pub fn exchange<T: DeserializeOwned>(
+        &self,
+        host: &Host,
+        request: &Request,
+        payload: Payload,
+        sink: &mut dyn Write,
+    ) -> Result<T> {
+        let client = match self.role_of(host) {
+            RoleName::Worker => {
+                self.of_workers.as_ref().context("no control plane vouches for it")?
+            }
+            _ => &self.of_listed,
+        };
+        client.exchange(
+            self.route.connect(&host.to_string()).context("no answer")?,
+            request,
+            payload,
+            sink,
+        )
+    }
+
+    pub fn ask_each<T>(&self, hosts: &[Host], request: &Request) -> Vec<(Host, Result<T>)>
+    where
+        T: DeserializeOwned + Send,
+    {
+        let ask = |host: &Host| Ok((host.clone(), self.ask(host, request)));
+        parallel::map(hosts, AT_ONCE, ask).expect("each answer holds its own failure")
     }
 }

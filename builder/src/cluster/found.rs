@@ -1,6 +1,5 @@
 //! `kimg cluster found`: a permit for blank nodes whose own has ended.
 
-use std::io::IsTerminal;
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, bail, ensure};
@@ -8,16 +7,17 @@ use kimg_firstboot::config::Host;
 use kimg_firstboot::remote::{Peer, Request};
 use kimg_firstboot::standing::{Nonce, Stage, Standing, Store};
 
+use super::access::Consent;
 use super::agents::Agents;
 use crate::problem::Problem;
 
 const PATIENCE: Duration = Duration::from_secs(300);
 const SEE_STATUS: &str = "`kimg cluster status` says what each waits for";
 
-pub fn run(agents: &Agents, is_confirmed: bool) -> Result<()> {
+pub fn run(agents: &Agents, consent: Consent) -> Result<()> {
     let blank: Vec<_> = standings(agents).map(nonce_if_blank).collect::<Result<_>>()?;
-    if !is_confirmed {
-        confirm("Found a new, empty cluster? Nodes that trusted an earlier one will trust it.")?;
+    if !consent.to("found a new, empty cluster. Nodes that trusted an earlier one will trust it")? {
+        return Ok(());
     }
     for (host, nonce) in blank {
         agents.ask::<()>(&host, &Request::Permit(nonce))?;
@@ -37,7 +37,7 @@ fn standings(agents: &Agents) -> impl Iterator<Item = (Host, Result<Standing>)> 
         Some(peer) => Ok(peer.standing),
         None => bail!("it cannot account for its disk"),
     };
-    let answers = agents.ask_each(agents.cluster.etcd_seats(), &Request::Peer(Store::Main));
+    let answers = agents.ask_each(agents.cluster().etcd_seats(), &Request::Peer(Store::Main));
     answers.into_iter().map(move |(host, peer)| (host, peer.and_then(standing)))
 }
 
@@ -51,13 +51,4 @@ fn nonce_if_blank((host, standing): (Host, Result<Standing>)) -> Result<(Host, N
         Problem::new(cause)
             .hint(format!("every node that runs etcd must be up and blank; {SEE_STATUS}"))
     )
-}
-
-fn confirm(question: &str) -> Result<()> {
-    let unasked = Problem::new("founding needs your consent, and there is no terminal to ask at");
-    ensure!(std::io::stdin().is_terminal(), unasked.hint("add --yes"));
-    eprint!("{question} [y/N] ");
-    let answer = std::io::stdin().lines().next().transpose()?.unwrap_or_default();
-    ensure!(["y", "yes"].contains(&&*answer.trim().to_lowercase()), "nothing was founded");
-    Ok(())
 }

@@ -1,28 +1,47 @@
 //! `kimg cluster`: the operator's side of a cluster.
 
+mod access;
 mod agents;
+mod apply;
+mod backup;
+mod configure;
+mod credential;
+mod defragment;
+mod drain;
 pub mod file;
 mod found;
 pub mod node_config;
+mod quorum;
+mod remove;
+mod restore;
+mod roll;
+mod rotate;
 pub mod secrets;
+mod session;
 mod status;
+mod survey;
+mod upgrade;
 pub mod user_data;
 
 use std::io::Write;
-use std::net::SocketAddr;
 use std::path::PathBuf;
 
 use anyhow::{Context, Result, ensure};
-use kimg_firstboot::config::{Component, DnsName, Endpoint, Host, RoleName, Secrets, Settings};
+use kimg_firstboot::config::{
+    Component, DnsName, Endpoint, Host, RoleName, Secrets, Settings, Span,
+};
 use kimg_firstboot::kubeconfig::{ADMINS, Kubeconfig};
 use kimg_firstboot::pki::{Key, Subject};
 use kimg_firstboot::remote::Request;
+use serde_json::json;
 use time::format_description::well_known::Rfc3339;
 use time::{Duration, OffsetDateTime};
 
+use self::access::{Cluster, Consent, Remote};
 use self::agents::Agents;
-pub use self::status::printable;
-use crate::problem::Problem;
+use self::credential::Credential;
+use self::session::{Needs, Session};
+use self::upgrade::{Report, Upgrade};
 
 #[derive(Debug, clap::Subcommand)]
 pub enum Command {
@@ -57,14 +76,44 @@ pub enum Command {
         #[arg(long, value_name = "HOST[:PORT]")]
         server: Option<Endpoint>,
     },
+    /// Write a named operator's credential, which expires and holds no CA's key
+    Credential {
+        #[command(flatten)]
+        cluster: Cluster,
+        /// Whom agents are to name in their journals
+        name: String,
+        /// How long it lasts
+        #[arg(long, value_name = "TIME", default_value = "30d")]
+        lifetime: Span,
+        #[arg(short, long, value_name = "FILE")]
+        output: PathBuf,
+    },
     /// Let blank nodes found an empty cluster, after their own permit has ended
-    Found {
+    Found(Change<NoMore>),
+    /// Roll the cluster file's changes through the nodes
+    Apply(Change<configure::Args>),
+    /// Move the nodes to another image, or back
+    Upgrade(Change<upgrade::Args>),
+    /// Drain and reboot the nodes, in a safe order
+    Reboot(Change<roll::Args>),
+    /// Take a backup now
+    Backup {
         #[command(flatten)]
         remote: Remote,
-        /// Do not ask first
-        #[arg(long)]
-        yes: bool,
+        /// Also write it here
+        #[arg(short, long, value_name = "FILE")]
+        output: Option<PathBuf>,
     },
+    /// Start the cluster anew, from a surviving member or a backup
+    Restore(Change<restore::Args>),
+    /// Take a node out of the cluster, dead or alive
+    Remove(Change<remove::Args>),
+    /// Take a node out, and erase its state so that it can be used again
+    Reset(Change<remove::Args>),
+    /// Replace the join token, the service-account key or the encryption key
+    Rotate(Change<rotate::Args>),
+    /// Give back the free space in etcd's files, one member at a time
+    Defragment(Change<NoMore>),
     /// Ask every node's agent how it is; exit with 0 if all are healthy
     Status {
         #[command(flatten)]
@@ -86,37 +135,30 @@ pub enum Command {
         component: Option<Component>,
         #[arg(short = 'n', long, default_value_t = 100, value_parser = clap::value_parser!(u32).range(1..=10_000))]
         lines: u32,
+        /// Show the boot in which a new image last failed
+        #[arg(long, conflicts_with = "component")]
+        failed: bool,
     },
 }
 
 #[derive(Debug, clap::Args)]
-pub struct Cluster {
-    #[arg(value_name = "CLUSTER.toml")]
-    file: PathBuf,
-    /// A shell command that prints the secrets, such as `sops -d cluster.secrets.enc`
-    #[arg(long, env = "KIMG_SECRETS_COMMAND", value_name = "COMMAND")]
-    secrets_command: Option<String>,
-}
-
-impl Cluster {
-    fn open(&self) -> Result<(Settings, Secrets)> {
-        Ok((file::read(&self.file)?, secrets::load(&self.file, self.secrets_command.as_deref())?))
-    }
+#[group(skip)]
+pub struct Change<A: clap::Args> {
+    #[command(flatten)]
+    remote: Remote,
+    #[command(flatten)]
+    args: A,
+    #[command(flatten)]
+    consent: Consent,
 }
 
 #[derive(Debug, clap::Args)]
-pub struct Remote {
-    #[command(flatten)]
-    cluster: Cluster,
-    /// Reach the nodes through this SOCKS 5 proxy, such as `ssh -D` makes
-    #[arg(long, env = "KIMG_SOCKS", value_name = "ADDRESS:PORT")]
-    socks: Option<SocketAddr>,
-}
+pub struct NoMore {}
 
-impl Remote {
-    fn agents(&self) -> Result<Agents> {
-        let (settings, secrets) = self.cluster.open()?;
-        Agents::new(settings, &secrets, self.socks)
+impl<A: clap::Args> Change<A> {
+    fn make<T>(&self, deed: &str, work: impl FnOnce(&Session, &A) -> Result<T>) -> Result<T> {
+        let mut agents = self.remote.agents()?;
+        session::hold(&mut agents, (deed, Needs::Majority), self.consent, |it| work(it, &self.args))
     }
 }
 
@@ -158,33 +200,68 @@ pub fn run(command: Command) -> Result<()> {
             settings.endpoint = server.or(settings.endpoint);
             kubeconfig(&settings, &secrets, &user, Duration::days(days.into()))?
         }
-        Command::Found { remote, yes } => return found::run(&remote.agents()?, yes),
-        Command::Status { remote, node, json } => return report(&remote.agents()?, &node, json),
-        Command::Logs { remote, node, component, lines } => {
-            logs(&remote.agents()?, node, &Request::Logs { component, lines })?
+        Command::Credential { cluster, name, lifetime, output } => {
+            let credential = Credential::named(&cluster.open()?.1, &name, lifetime)?;
+            return secrets::create_private(&output, &serde_json::to_string_pretty(&credential)?);
+        }
+        Command::Status { remote, node, json } => {
+            return status::run(&remote.agents()?, &node, json);
+        }
+        Command::Logs { remote, node, component, lines, failed } => {
+            let request =
+                if failed { Request::FailedBoot } else { Request::Logs { component, lines } };
+            logs(&remote.agents()?, node, &request)?
+        }
+        Command::Backup { remote, output } => {
+            backup::take(&remote.agents()?, output.as_deref())? + "\n"
+        }
+        Command::Found(it) => return found::run(&it.remote.agents()?, it.consent),
+        Command::Apply(it) => {
+            return it
+                .make("apply", |session, args| apply::run(session, &it.remote.cluster.file, args));
+        }
+        Command::Upgrade(it) => {
+            let upgrade = Upgrade::new(&it.args)?;
+            report(&it.args.roll, &it.make("upgrade", |session, _| upgrade.run(session))?)
+        }
+        Command::Reboot(it) => {
+            report(&it.args, &Report { turns: it.make("reboot", roll::reboot)?, bytes_moved: 0 })
+        }
+        Command::Remove(it) => return it.make("remove", remove::remove),
+        Command::Reset(it) => return it.make("reset", remove::reset),
+        Command::Defragment(it) => {
+            return it.make("defragment", |session, _| defragment::run(session));
+        }
+        Command::Restore(Change { remote, args, consent }) => {
+            let (mut agents, secrets) = remote.agents_with_secrets()?;
+            let backup = args.open(&secrets)?;
+            let restore = |session: &Session| restore::run(session, &args, backup);
+            return session::hold(&mut agents, ("restore", Needs::Anyone), consent, restore);
+        }
+        Command::Rotate(Change { remote, args, consent }) => {
+            let (mut agents, secrets) = remote.agents_with_secrets()?;
+            let rotate = |session: &Session| rotate::run(session, &remote.cluster, &secrets, &args);
+            return session::hold(&mut agents, ("rotate", Needs::Majority), consent, rotate);
         }
     };
     Ok(std::io::stdout().write_all(output.as_bytes())?)
 }
 
-fn report(agents: &Agents, more: &[Host], as_json: bool) -> Result<()> {
-    let rows = status::survey(agents, more);
-    let text =
-        if as_json { format!("{:#}\n", serde_json::json!(rows)) } else { status::table(&rows) };
-    std::io::stdout().write_all(text.as_bytes())?;
-    let troubled = rows.iter().filter(|row| row.trouble.is_some()).count();
-    let problem = Problem::new(format!("not healthy: {troubled} of {} nodes", rows.len()));
-    ensure!(troubled == 0, problem.hint("`kimg cluster logs` shows a node's side of it"));
-    Ok(())
+fn report(args: &roll::Args, report: &Report) -> String {
+    if args.json { format!("{:#}\n", json!(report)) } else { String::new() }
 }
 
 fn logs(agents: &Agents, mut node: Host, request: &Request) -> Result<String> {
-    if matches!(node, Host::Name(_)) && !agents.is_listed(&node) {
-        let mut rows = status::survey(agents, &[]).into_iter();
-        node = rows.find(|row| row.name == Some(node.to_string())).map_or(node, |row| row.host);
+    if matches!(node, Host::Name(_)) && agents.role_of(&node) == RoleName::Worker {
+        node = survey::find(agents, &node).map_or(node, |member| member.host);
     }
     let text: String = agents.ask(&node, request).with_context(|| node.to_string())?;
-    Ok(text.lines().map(|line| status::printable(line) + "\n").collect())
+    Ok(text.lines().map(|line| printable(line) + "\n").collect())
+}
+
+/// A node's words must not drive the operator's terminal.
+pub fn printable(line: &str) -> String {
+    line.replace(char::is_control, " ")
 }
 
 pub fn kubeconfig(

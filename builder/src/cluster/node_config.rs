@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use anyhow::{Context, Result, ensure};
 use kimg_firstboot::config::user_data::{self, MAX_BYTES};
 use kimg_firstboot::config::{
-    Deposit, DnsName, HasName, NodeConfig, Password, Role, RoleName, Settings,
+    Bucket, Deposit, DnsName, HasName, NodeConfig, Password, Role, RoleName, Settings,
 };
 
 use crate::problem::Problem;
@@ -19,9 +19,7 @@ pub fn user_data(
 ) -> Result<String> {
     let mut config = NodeConfig { pool, ..NodeConfig::new(settings.clone(), role) };
     config.check()?;
-    if config.role.name() != RoleName::Etcd {
-        config.passwords = passwords(settings)?;
-    }
+    config.passwords = passwords(settings, config.role.name())?;
     let render = |has_all_pools: bool| {
         let cluster = settings.for_pools(|name| has_all_pools || name == config.pool_name());
         let config = NodeConfig { cluster, ..config.clone() };
@@ -36,10 +34,13 @@ pub fn user_data(
     if whole.len() < MAX_BYTES { Ok(whole) } else { render(false) }
 }
 
-pub fn passwords(settings: &Settings) -> Result<BTreeMap<String, Password>> {
-    let logins = settings.registries.iter();
-    let logins = logins.filter_map(|(name, it)| Some((name, it.password_variable.as_ref()?)));
-    logins.map(|(name, variable)| Ok((name.clone(), password(name, variable)?))).collect()
+pub fn passwords(settings: &Settings, role: RoleName) -> Result<BTreeMap<String, Password>> {
+    let logins = settings.registries.iter().filter(|_| role != RoleName::Etcd);
+    let logins = logins.map(|(name, it)| (&**name, &it.password_variable));
+    let bucket = settings.backup.s3.iter().filter(|_| role == RoleName::ControlPlane);
+    let all = logins.chain(bucket.map(|it| (Bucket::PASSWORD, &it.secret_variable)));
+    let named = all.filter_map(|(name, variable)| Some((name, variable.as_ref()?)));
+    named.map(|(name, variable)| Ok((name.into(), password(name, variable)?))).collect()
 }
 
 pub fn check_size(user_data: &str) -> Result<()> {
@@ -53,7 +54,7 @@ pub fn check_size(user_data: &str) -> Result<()> {
 fn password(registry: &str, variable: &str) -> Result<Password> {
     // The variable is not named, in case someone has put the password itself in its place.
     let unset = || {
-        Problem::new(format!("the `password_variable` of the registry {registry} is not set"))
+        Problem::new(format!("the variable that holds the password for {registry} is not set"))
             .hint("export the password under the name that the cluster file gives")
     };
     let password = std::env::var(variable).ok().with_context(unset)?;

@@ -1,6 +1,7 @@
 //! A cluster's secrets file, which git must not see, and its CA's fingerprint, which git must.
 
 use std::io::Write;
+use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 
@@ -8,8 +9,9 @@ use anyhow::{Context, Result, bail};
 use kimg_firstboot::config::{Secrets, redact};
 use time::OffsetDateTime;
 
+use super::access::Cluster;
 use crate::problem::Problem;
-use crate::toml_file;
+use crate::{atomic, toml_file};
 
 const VARIABLE: &str = "KIMG_SECRETS";
 
@@ -79,22 +81,50 @@ fn ignore_in_git(secrets: &Path) -> Result<()> {
     Ok(())
 }
 
-/// The cluster's own secrets, from the command, the variable or the file: the first that is given.
-pub fn load(cluster: &Path, command: Option<&str>) -> Result<Secrets> {
-    let (path, fingerprint) = (secrets_path(cluster), fingerprint_path(cluster));
-    if !fingerprint.try_exists()? {
-        let cause = format!("{} does not exist", fingerprint.display());
+pub fn fingerprint(cluster: &Path) -> Result<String> {
+    let path = fingerprint_path(cluster);
+    if !path.try_exists()? {
+        let cause = format!("{} does not exist", path.display());
         bail!(Problem::new(cause).hint(format!("run `kimg cluster init {}`", cluster.display())));
     }
+    Ok(toml_file::read(&path)?.text.trim().into())
+}
+
+/// `None` if the secrets come from a command or a variable.
+pub fn file_in_use(cluster: &Cluster) -> Option<PathBuf> {
+    let others = [cluster.secrets_command.clone(), std::env::var(VARIABLE).ok()];
+    others.iter().flatten().all(String::is_empty).then(|| secrets_path(&cluster.file))
+}
+
+/// Over an earlier version of the same secrets, and over nothing else.
+pub fn replace(path: &Path, secrets: &Secrets) -> Result<()> {
+    if !path.try_exists()? {
+        return create_private(path, &secrets.to_file()?);
+    }
+    if !Secrets::from_file(&fs_err::read_to_string(path)?).is_ok_and(|old| old.ca == secrets.ca) {
+        let cause = format!("{} is not this cluster's secrets file", path.display());
+        bail!(Problem::new(cause).hint("give another with -o"));
+    }
+    atomic::write_with(&fs_err::canonicalize(path)?, |mut file| {
+        file.set_permissions(PermissionsExt::from_mode(0o600))?;
+        Ok(writeln!(file, "{}", secrets.to_file()?)?)
+    })
+}
+
+/// The cluster's own secrets, from the command, the variable or the file: the first that is given.
+pub fn load(cluster: &Path, command: Option<&str>) -> Result<Secrets> {
+    let (path, recorded) = (secrets_path(cluster), fingerprint(cluster)?);
     let Some(secrets) = find(cluster, command)? else {
         let cause = format!("this cluster has secrets, but {} is not here", path.display());
         let hint = format!("get it from whoever made it, or set {VARIABLE} or {VARIABLE}_COMMAND");
         bail!(Problem::new(cause).hint(hint));
     };
     let found = secrets.ca.certificate.fingerprint()?;
-    if toml_file::read(&fingerprint)?.text.trim() != found {
-        let cause =
-            format!("the secrets' CA, {found}, is not the one in {}", fingerprint.display());
+    if recorded != found {
+        let cause = format!(
+            "the secrets' CA, {found}, is not the one in {}",
+            fingerprint_path(cluster).display()
+        );
         bail!(Problem::new(cause).hint("these are another cluster's secrets: use this one's"));
     }
     Ok(secrets)

@@ -1,111 +1,134 @@
-//! `kimg cluster status`: what each node's agent says, whether or not the API is up.
+//! `kimg cluster status`.
 
-use std::collections::BTreeMap;
+use std::io::Write;
 
-use anyhow::Result;
-use kimg_firstboot::config::{Host, Settings};
-use kimg_firstboot::remote::{KnownNode, Request, Status};
+use anyhow::{Result, ensure};
+use kimg_firstboot::config::{Host, RoleName};
+use kimg_firstboot::remote::{Etcd, Slots};
 use kimg_firstboot::standing::Standing;
 use serde::Serialize;
+use time::OffsetDateTime;
 
 use super::agents::Agents;
+use super::printable;
+use super::survey::{self, Member};
+use crate::problem::Problem;
 
 #[derive(Debug, Serialize)]
-pub struct Row {
-    pub host: Host,
-    pub name: Option<String>,
-    role: &'static str,
+struct Row {
+    host: Host,
+    name: Option<String>,
+    role: RoleName,
     etcd: Option<&'static str>,
     /// The id of the founding that it is pinned to.
     founding: Option<String>,
-    pub trouble: Option<String>,
+    trouble: Option<String>,
+    revision: Option<u32>,
+    slots: Option<Slots>,
+    store: Option<Etcd>,
+    #[serde(with = "time::serde::rfc3339::option")]
+    certificates_end: Option<OffsetDateTime>,
+    #[serde(with = "time::serde::rfc3339::option")]
+    last_backup: Option<OffsetDateTime>,
     refusals: Vec<String>,
+    overridden: Vec<String>,
 }
 
-/// The control planes and etcd nodes, then the workers that they know of and those in `more`.
-pub fn survey(agents: &Agents, more: &[Host]) -> Vec<Row> {
-    let Settings { control_plane, etcd, .. } = &agents.cluster;
-    let listed = agents.ask_each::<Status>(&[&control_plane[..], etcd].concat(), &Request::Status);
-    let mut heard: Vec<_> = listed.iter().flat_map(|(_, status)| status).collect();
-    // The healthy have the latest news, so theirs goes in last.
-    heard.sort_by_key(|status| status.trouble.is_none());
-    let known = heard.iter().flat_map(|status| &status.nodes);
-    let known: BTreeMap<_, _> = known.map(|node| (node.name.as_str(), node)).collect();
-
-    let workers = known.values().filter(|node| !node.is_control_plane);
-    let mut hosts = Vec::new();
-    for host in workers.filter_map(|node| node.address.map(Host::Address)).chain(more.to_vec()) {
-        if !hosts.contains(&host) && !agents.is_listed(&host) {
-            hosts.push(host);
-        }
-    }
-    let workers = agents.ask_each(&hosts, &Request::Status);
-    let answers = listed.iter().chain(&workers);
-    let mut rows: Vec<_> = answers.map(|answer| row(&agents.cluster, answer, &known)).collect();
-
+pub fn run(agents: &Agents, more: &[Host], as_json: bool) -> Result<()> {
+    let mut rows: Vec<_> = survey::of_all(agents, more).into_iter().map(row).collect();
     let first = rows.iter().find_map(|row| row.founding.clone());
     for row in rows.iter_mut().filter(|row| row.founding.is_some() && row.founding != first) {
         row.trouble = Some("it belongs to another founding than the first listed".into());
     }
-    rows
+    let text = match as_json {
+        true => format!("{:#}\n", serde_json::json!(rows)),
+        false => table(&rows, OffsetDateTime::now_utc()) + &notes(&rows, agents.cluster().revision),
+    };
+    std::io::stdout().write_all(text.as_bytes())?;
+    let troubled = rows.iter().filter(|row| row.trouble.is_some()).count();
+    let problem = Problem::new(format!("not healthy: {troubled} of {} nodes", rows.len()));
+    ensure!(troubled == 0, problem.hint("`kimg cluster logs` shows a node's side of it"));
+    Ok(())
 }
 
-fn row(
-    cluster: &Settings,
-    (host, status): &(Host, Result<Status>),
-    known: &BTreeMap<&str, &KnownNode>,
-) -> Row {
-    let is_etcd_node = cluster.etcd.contains(host);
-    let role = match cluster.control_plane.contains(host) {
-        true => "control-plane",
-        false if is_etcd_node => "etcd",
-        false => "worker",
-    };
-    let at_host =
-        || known.values().find(|node| node.address.map(Host::Address).as_ref() == Some(host));
-    let (name, standing, trouble) = match status {
-        Ok(Status { name, standing, trouble, .. }) => {
-            let is_ready = known.get(name.as_str()).is_some_and(|node| node.is_ready);
-            let unready = (!is_ready && !is_etcd_node).then(|| "its Node is not Ready".into());
-            (Some(name.to_string()), standing.as_ref(), trouble.clone().or(unready))
-        }
-        Err(error) => {
-            (at_host().map(|node| node.name.clone()), None, Some(format!("absent: {error:#}")))
-        }
-    };
-    let founding = standing.and_then(Standing::roll).map(|roll| roll.id());
-    let refusals = status.iter().flat_map(|status| status.refusals.clone()).collect();
+fn row(member: Member) -> Row {
+    let status = member.status.as_ref().ok();
+    let (standing, store) =
+        (status.and_then(|it| it.standing.as_ref()), status.and_then(|it| it.etcd.clone()));
+    let unwell =
+        store.as_ref().filter(|it| !it.is_healthy).map(|_| "its etcd is not healthy".into());
+    let backup = status
+        .and_then(|it| it.backup_trouble.as_ref())
+        .map(|why| format!("the last backup failed: {why}"));
     Row {
-        host: host.clone(),
-        name,
-        role,
-        etcd: standing.filter(|_| cluster.etcd_seats().contains(host)).map(Standing::word),
-        founding,
-        trouble,
-        refusals,
+        name: member.name().map(String::from),
+        role: member.role,
+        etcd: standing.filter(|_| store.is_some()).map(Standing::word),
+        founding: standing.and_then(Standing::roll).map(|roll| roll.id()),
+        trouble: member.trouble().or(unwell).or(backup),
+        revision: status.map(|it| it.revision),
+        slots: status.map(|it| it.slots.clone()),
+        store,
+        certificates_end: status.and_then(|it| it.certificates_end),
+        last_backup: status.and_then(|it| it.last_backup),
+        refusals: status.map(|it| it.refusals.clone()).unwrap_or_default(),
+        overridden: status.map(|it| it.overridden.clone()).unwrap_or_default(),
+        host: member.host.clone(),
     }
 }
 
-pub fn table(rows: &[Row]) -> String {
-    let cells = |row: &Row| {
-        let (name, state) = (row.name.as_deref().unwrap_or("-"), row.trouble.as_deref());
-        let host = row.host.to_string();
-        [&host, name, row.role, row.etcd.unwrap_or("-"), state.unwrap_or("healthy")].map(printable)
-    };
-    let heading = ["HOST", "NAME", "ROLE", "ETCD", "STATE"].map(String::from);
-    let lines: Vec<_> = [heading].into_iter().chain(rows.iter().map(cells)).collect();
-    let width = |at: usize| lines.iter().map(|line| line[at].len()).max().unwrap_or_default();
-    let [a, b, c, d] = [0, 1, 2, 3].map(width);
-    let padded = |[host, name, role, etcd, state]: &[String; 5]| {
-        format!("{host:a$}  {name:b$}  {role:c$}  {etcd:d$}  {state}\n")
-    };
-    let notes = rows.iter().flat_map(|row| {
-        row.refusals.iter().map(|refusal| format!("note: {}: {}\n", row.host, printable(refusal)))
-    });
-    lines.iter().map(padded).chain(notes).collect()
+fn roughly(span: time::Duration) -> String {
+    let units = [(span.whole_days(), 'd'), (span.whole_hours(), 'h'), (span.whole_minutes(), 'm')];
+    let (count, unit) =
+        units.into_iter().find(|(count, _)| count.abs() > 1).unwrap_or((span.whole_seconds(), 's'));
+    format!("{count}{unit}")
 }
 
-/// A node's words must not drive the operator's terminal.
-pub fn printable(line: &str) -> String {
-    line.replace(char::is_control, " ")
+fn table(rows: &[Row], now: OffsetDateTime) -> String {
+    let cells = |row: &Row| {
+        let image = row.slots.as_ref().map(|slots| &slots.running);
+        let version = |name: &str| image?.description.versions.get(name).cloned();
+        let cells = [
+            Some(row.host.to_string()),
+            row.name.clone(),
+            Some(row.role.as_str().into()),
+            image.map(ToString::to_string),
+            row.slots.as_ref().and_then(|slots| slots.slot).map(String::from),
+            version("kubernetes"),
+            row.etcd.map(|word| format!("{word} {}", version("etcd").unwrap_or_default())),
+            row.certificates_end.map(|end| roughly(end - now)),
+            row.last_backup.map(|taken| roughly(now - taken) + " ago"),
+            row.trouble.clone().or(Some("healthy".into())),
+        ];
+        cells.map(|cell| printable(cell.as_deref().unwrap_or("-")))
+    };
+    let heading =
+        ["HOST", "NAME", "ROLE", "IMAGE", "SLOT", "KUBERNETES", "ETCD", "CERTS", "BACKUP", "STATE"];
+    let lines: Vec<_> =
+        [heading.map(String::from)].into_iter().chain(rows.iter().map(cells)).collect();
+    let width = |at: usize| lines.iter().map(|line| line[at].len()).max().unwrap_or_default();
+    let widths: Vec<_> = (0..heading.len()).map(width).collect();
+    let padded = |line: &[String; _]| {
+        let cells = line.iter().zip(&widths).map(|(cell, &width)| format!("{cell:width$}  "));
+        cells.collect::<String>().trim_end().to_owned() + "\n"
+    };
+    lines.iter().map(padded).collect()
+}
+
+fn notes(rows: &[Row], revision: u32) -> String {
+    let of_row = |row: &Row| {
+        let mut notes = row.refusals.clone();
+        let behind = row.revision.filter(|own| *own < revision);
+        notes.extend(
+            behind.map(|own| format!("it has revision {own} of the settings, not {revision}")),
+        );
+        let failed = row.slots.iter().flat_map(|slots| &slots.failed);
+        notes.extend(failed.map(|image| format!("the image {image} failed on it")));
+        notes.extend(row.overridden.iter().map(|path| format!("a local {path} hides the image's")));
+        notes
+            .iter()
+            .map(|note| format!("note: {}: {}\n", row.host, printable(note)))
+            .collect::<String>()
+    };
+    rows.iter().map(of_row).collect()
 }

@@ -4,10 +4,13 @@ use std::io::Write;
 
 use anyhow::{Result, bail};
 use cpio::newc::{Builder, ModeFileType};
-use kimg_firstboot::layout::{AGENT, INITRD_MODULES, SLOT_SIZE_ARGUMENT, Verity};
+use kimg_firstboot::image::ImageId;
+use kimg_firstboot::image::verity::Verity;
+use kimg_firstboot::layout::{AGENT, INITRD_MODULES, SLOT_SIZE_ARGUMENT};
 
 use super::{microcode, uki};
 use crate::content::{self, module_object};
+use crate::digest::Digest;
 use crate::problem::Problem;
 use crate::recipe::Recipe;
 use crate::tree::{KernelModules, Tree};
@@ -74,14 +77,22 @@ impl Boot {
         (self.stub.len() + self.kernel.len() + self.initrd.len()) as u64
     }
 
-    pub fn cmdline(recipe: &Recipe, verity: &Verity, slot_size: u64) -> Result<String> {
+    /// It ends with the id of the image that it completes.
+    pub fn cmdline(
+        &self,
+        recipe: &Recipe,
+        verity: &Verity,
+        slot_size: u64,
+    ) -> Result<(String, ImageId)> {
         let mut cmdline = format!("{}={verity} {SLOT_SIZE_ARGUMENT}={slot_size}", Verity::ARGUMENT);
         cmdline.extend(recipe.kernel.cmdline.0.iter().flat_map(|argument| [" ", argument]));
+        let id = Digest::of(self.uki(&cmdline)?).image_id();
+        cmdline += &format!(" {}={id}", ImageId::ARGUMENT);
         if cmdline.len() > MAX_CMDLINE {
             let cause = format!("the kernel's command line is over {MAX_CMDLINE} bytes");
             bail!(Problem::new(cause).hint("shorten `cmdline` under [kernel]"));
         }
-        Ok(cmdline)
+        Ok((cmdline, id))
     }
 
     pub fn uki(&self, cmdline: &str) -> Result<Vec<u8>> {

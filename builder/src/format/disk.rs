@@ -8,13 +8,16 @@ use std::os::unix::fs::FileExt;
 
 use anyhow::{Result, bail};
 use gptman::{GPT, GPTPartitionEntry};
+use kimg_firstboot::image::entry::Entry;
+use kimg_firstboot::image::verity::{self, Verity};
+use kimg_firstboot::image::{DESCRIPTION, Image};
 use kimg_firstboot::layout::{BLOCK, ESP_TYPE, SLOT_TYPE, SMALLEST_STATE};
 
 use super::BUFFER;
 use super::boot::Boot;
 use super::erofs::Erofs;
 use super::fat::Volume;
-use super::verity::{self, VerityWriter};
+use super::verity::VerityWriter;
 use crate::digest::Digest;
 use crate::recipe::Recipe;
 use crate::tree::Tree;
@@ -34,6 +37,8 @@ pub const TABLE: u64 = 40 * SECTOR;
 pub struct Disk {
     file: File,
     id: Digest,
+    pub image: Image,
+    pub verity: Verity,
     pub boot: Boot,
     pub cmdline: String,
     pub esp: Range<u64>,
@@ -58,24 +63,39 @@ pub fn write(tree: &Tree, recipe: &Recipe, mut file: &File) -> Result<Disk> {
     file.set_len(slot.end + MIB)?;
 
     file.seek(SeekFrom::Start(slot.start))?;
-    let mut writer = VerityWriter::new(file, Digest::of_value(&("salt", &recipe.name)));
+    let mut writer = VerityWriter::new(file, Digest::of_value(&("salt", &recipe.name)).0);
     erofs.write(&mut writer)?;
-    let cmdline = Boot::cmdline(recipe, &writer.finish()?, slot_size)?;
+    let verity = writer.finish()?;
+    let (cmdline, id) = boot.cmdline(recipe, &verity, slot_size)?;
+    let description = serde_json::from_str(&tree.text(DESCRIPTION)?.unwrap_or_default())?;
+    let (image, entry) = (Image { id, description }, Entry::first(id));
+    let (uki_path, entry_path, entry_text) = (id.uki_path(), entry.path(), entry.text());
     let uki = boot.uki(&cmdline)?;
 
     let id = Digest::of(&uki);
     let loader_path = format!("EFI/BOOT/BOOT{}.EFI", recipe.arch.names().efi.to_uppercase());
     let files: [(&str, &[u8]); _] = [
         (&loader_path, &boot.loader),
-        (&format!("EFI/Linux/kimg-{}.efi", id.short()), &uki),
+        (&uki_path, &uki),
+        (&entry_path, entry_text.as_bytes()),
         ("loader/loader.conf", b"timeout 0\neditor no\n"),
     ];
     let serial = id.uuid("volume").as_fields().0;
     let volume = Volume { label: "ESP", serial, size: esp.end - esp.start, files: &files };
     let esp_used_to = volume.write(file, esp.start)?.next_multiple_of(BLOCK);
 
-    let disk =
-        Disk { file: file.try_clone()?, id, boot, cmdline, esp, esp_used_to, slot, slot_size };
+    let disk = Disk {
+        file: file.try_clone()?,
+        id,
+        image,
+        verity,
+        boot,
+        cmdline,
+        esp,
+        esp_used_to,
+        slot,
+        slot_size,
+    };
     disk.write_table(file).map(|()| disk)
 }
 

@@ -12,6 +12,7 @@ pub mod pxe;
 pub mod qcow2;
 pub mod spdx;
 mod uki;
+pub mod update;
 mod verity;
 
 use std::io::{self, Write};

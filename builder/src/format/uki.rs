@@ -1,6 +1,7 @@
 //! Makes a unified kernel image, by adding sections to systemd's stub.
 
 use anyhow::{Context, Result, anyhow, ensure};
+use kimg_firstboot::layout::BLOCK;
 use object::pe::{self, ImageDosHeader, ImageNtHeaders64, ImageSectionHeader};
 use object::read::pe::ImageNtHeaders;
 use object::{LittleEndian as LE, U32, pod};
@@ -29,7 +30,8 @@ pub fn assemble(stub: &[u8], sections: &[(&str, &[u8])]) -> Result<Vec<u8>> {
         let address = end_in_memory.next_multiple_of(memory_alignment);
         image.resize(start, 0);
         image.extend(*data);
-        image.resize(image.len().next_multiple_of(file_alignment), 0);
+        // So that an update finds the blocks of each unchanged section on the node.
+        image.resize(image.len().next_multiple_of(BLOCK as usize), 0);
         end_in_memory = address + data.len();
 
         let mut entry = ImageSectionHeader {

@@ -2,29 +2,21 @@
 
 use std::io::{self, Write};
 
-use kimg_firstboot::layout::{self, Verity};
+use kimg_firstboot::image::verity::{self, Hash, Verity};
+use kimg_firstboot::layout::BLOCK;
 use rayon::prelude::*;
 
 use super::BUFFER;
-use crate::digest::{Digest, Hasher};
-
-const BLOCK: usize = layout::BLOCK as usize;
 
 pub struct VerityWriter<W> {
     out: W,
-    salt: Digest,
+    salt: Hash,
     pending: Vec<u8>,
-    hashes: Vec<u8>,
-}
-
-/// The blocks of a slot with this many of data.
-pub fn slot_blocks(data_blocks: u64) -> u64 {
-    let above = |&blocks: &u64| (blocks > 1).then(|| blocks.div_ceil(BLOCK as u64 / 32));
-    1 + std::iter::successors(Some(data_blocks), above).sum::<u64>()
+    hashes: Vec<Hash>,
 }
 
 impl<W: Write + Send> VerityWriter<W> {
-    pub fn new(out: W, salt: Digest) -> Self {
+    pub fn new(out: W, salt: Hash) -> Self {
         Self { out, salt, pending: Vec::with_capacity(BUFFER), hashes: Vec::new() }
     }
 
@@ -39,18 +31,8 @@ impl<W: Write + Send> VerityWriter<W> {
     /// What was written must be two or more whole blocks.
     pub fn finish(mut self) -> io::Result<Verity> {
         self.drain()?;
-        let data_blocks = self.hashes.len() as u64 / 32;
-        let (mut levels, mut hashes) = (Vec::new(), self.hashes);
-        while hashes.len() > 32 {
-            hashes.resize(hashes.len().next_multiple_of(BLOCK), 0);
-            let above = hash_blocks(&self.salt, &hashes);
-            levels.push(std::mem::replace(&mut hashes, above));
-        }
-        let root_hash = hashes.try_into().expect("one hash is left");
-        let verity = Verity { root_hash, salt: self.salt.0, data_blocks };
-        self.out.write_all(&header(&verity))?;
-        levels.iter().rev().try_for_each(|level| self.out.write_all(level))?;
-        Ok(verity)
+        let (verity, tree) = Verity::over(self.salt, self.hashes);
+        self.out.write_all(&tree).map(|()| verity)
     }
 }
 
@@ -69,27 +51,6 @@ impl<W: Write + Send> Write for VerityWriter<W> {
     }
 }
 
-fn hash_blocks(salt: &Digest, blocks: &[u8]) -> Vec<u8> {
-    let hash = |block: &[u8]| {
-        let mut hasher = Hasher::default();
-        hasher.update(&salt.0);
-        hasher.update(block);
-        hasher.finish().0
-    };
-    blocks.par_chunks(BLOCK).map(hash).collect::<Vec<_>>().into_flattened()
-}
-
-/// veritysetup's superblock.
-fn header(verity: &Verity) -> Vec<u8> {
-    let mut header = b"verity\0\0".to_vec();
-    header.extend([1, 1].map(u32::to_le_bytes).concat()); // its own version, and the hash format's
-    header.extend(Digest(verity.root_hash).uuid("verity").as_bytes());
-    header.extend(b"sha256");
-    header.resize(64, 0);
-    header.extend([BLOCK as u32; 2].map(u32::to_le_bytes).concat());
-    header.extend(verity.data_blocks.to_le_bytes());
-    header.extend((verity.salt.len() as u64).to_le_bytes());
-    header.extend(verity.salt);
-    header.resize(BLOCK, 0);
-    header
+pub fn hash_blocks(salt: &Hash, blocks: &[u8]) -> Vec<Hash> {
+    blocks.par_chunks(BLOCK as usize).map(|block| verity::hash(salt, block)).collect()
 }

@@ -199,6 +199,11 @@ impl Lock {
         atomic::write(path, self.text()?.as_bytes())
     }
 
+    /// Of one of the root's Debian packages.
+    pub fn version_of(&self, name: &str) -> Option<&str> {
+        Some(&self.packages(None)?.package.iter().find(|it| &*it.name == name)?.version)
+    }
+
     pub fn packages(&self, image: Option<&ImageName>) -> Option<&PackageSet> {
         self.debian.iter().find(|set| set.image.as_ref() == image)
     }

@@ -236,6 +236,8 @@ pub enum Format {
     Iso,
     /// The files for a netboot
     Pxe,
+    /// For `kimg cluster upgrade`
+    Update,
     /// An OCI image archive
     Oci,
     /// A tar of the root

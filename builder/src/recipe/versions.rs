@@ -56,16 +56,22 @@ impl Range {
     }
 }
 
+impl Component {
+    pub fn version<'a>(&'a self, locked: impl Fn(&str) -> Option<&'a str>) -> Option<&'a str> {
+        match self {
+            Self::Stated(version) => Some(version.trim()),
+            Self::Locked { package } => locked(package.name()).map(upstream),
+        }
+    }
+}
+
 impl Versions {
     /// `locked` gives a Debian package's version. A component without one is not judged.
     pub fn check<'a>(&'a self, locked: impl Fn(&str) -> Option<&'a str>) -> Result<(), Problem> {
         for name in &self.waived {
             self.component(name, name)?;
         }
-        let version = |component: &'a Component| match component {
-            Component::Stated(version) => Some(version.trim()),
-            Component::Locked { package } => locked(package.name()).map(upstream),
-        };
+        let version = |component: &'a Component| component.version(&locked);
         for rule in &self.supported {
             let (name, component) = (&rule.name, self.component(&rule.name, rule)?);
             let mut applies = self.waived.iter().all(|waived| waived.value != *name);

@@ -13,8 +13,8 @@ use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 
 use super::exit_code_for_signal;
-use super::process::tethered;
 use super::timeline::{Message, Timeline};
+use crate::process::tethered;
 
 /// How long a command has to end once it is told to.
 const GRACE: Duration = Duration::from_secs(5);

@@ -22,11 +22,13 @@ use walkdir::WalkDir;
 
 use super::console::relay;
 use super::doors::{self, Doors};
+use super::firmware::{self, Boot};
 use super::lab::{Lab, Node};
-use super::process::{StopRequest, Supervisor, background, complete, require};
+use super::process::{StopRequest, Supervisor, complete, require};
 use super::switch::{DNS_SERVER, Switch, apart};
 use super::timeline::Message;
 use crate::problem::Problem;
+use crate::process::background;
 
 /// How runc exits after its container reboots: the kernel ends that init with SIGHUP.
 const REBOOTED: i32 = 128 + 1;
@@ -97,6 +99,8 @@ struct Container {
     /// Also the name of its control groups, so it is unique on the host.
     id: String,
     scratch: PathBuf,
+    first_root: PathBuf,
+    binds: Vec<(PathBuf, &'static str)>,
     /// Held open, since the console closes whenever nobody has this.
     terminal: File,
 }
@@ -126,11 +130,10 @@ impl Container {
             )?;
             binds.push((resolver, "/run/systemd/resolved.conf.d/run.conf"));
         }
-        let spec = spec(&fs_err::canonicalize(root)?, &id, &binds)?;
-        fs_err::write(node.folder.join("config.json"), spec.to_string())?;
+        let first_root = fs_err::canonicalize(root)?;
         let mut options = File::options();
         let terminal = options.write(true).custom_flags(OFlag::O_NOCTTY.bits()).open(terminal)?;
-        Ok(Self { node, id, scratch: lab.folder.clone(), terminal })
+        Ok(Self { node, id, scratch: lab.folder.clone(), first_root, binds, terminal })
     }
 
     /// Boots the node whenever it is switched on or reboots. Gives how it ended, if by itself.
@@ -154,6 +157,9 @@ impl Container {
     /// the node's, so its death, which kimg's brings about, takes every process and mount along.
     fn boot(&self, switch: &Switch, boot: u32, stop: &StopRequest) -> Result<Option<ExitStatus>> {
         switch.plug_in(&self.node, boot)?;
+        let spec =
+            spec(&firmware::boot(&self.first_root, &self.node.folder)?, &self.id, &self.binds)?;
+        fs_err::write(self.node.folder.join("config.json"), spec.to_string())?;
         unshare(CloneFlags::CLONE_NEWPID)?;
         let mut runc = background("unshare");
         runc.args(["--mount-proc", "runc", "--root"]).arg(runc_state(&self.scratch));
@@ -202,7 +208,7 @@ fn forget(scratch: &Path, id: &OsStr) -> Result<()> {
     complete(runc.args(["delete", "--force"]).arg(id))
 }
 
-fn spec(root: &Path, id: &str, binds: &[(PathBuf, &str)]) -> Result<Value> {
+fn spec(Boot { root, arguments }: &Boot, id: &str, binds: &[(PathBuf, &str)]) -> Result<Value> {
     let file_systems = [
         ("proc", "/proc", "nosuid,nodev,noexec"),
         ("sysfs", "/sys", "nosuid,nodev,noexec,ro"),
@@ -222,19 +228,20 @@ fn spec(root: &Path, id: &str, binds: &[(PathBuf, &str)]) -> Result<Value> {
     let own = caps::read(None, CapSet::Bounding)?;
     let held: Vec<_> =
         own.iter().filter(|c| !WITHHELD.contains(c)).map(|c| c.to_string()).collect();
+    // systemd 257 refuses a host with cgroup v1 without the last. With v2 it does nothing.
+    let init = [
+        AGENT,
+        "container",
+        "systemd.mask=console-getty.service",
+        "SYSTEMD_CGROUP_ENABLE_LEGACY_FORCE=1",
+    ];
     let namespaces = ["pid", "mount", "ipc", "uts", "cgroup"].map(|kind| json!({ "type": kind }));
     Ok(json!({
         "ociVersion": "1.0.2",
         "root": { "path": root, "readonly": true },
         "mounts": file_systems.chain(binds).collect::<Vec<_>>(),
         "process": {
-            "args": [
-                AGENT,
-                "container",
-                "systemd.mask=console-getty.service",
-                // systemd 257 refuses a host with cgroup v1 without this. With v2 it does nothing.
-                "SYSTEMD_CGROUP_ENABLE_LEGACY_FORCE=1",
-            ],
+            "args": Vec::from_iter(init.into_iter().chain(arguments.iter().map(String::as_str))),
             "env": ["container=kimg", "TERM=dumb"],
             "cwd": "/",
             "user": { "uid": 0, "gid": 0 },

@@ -191,6 +191,8 @@ impl Lab {
             // The caller's may name a real cluster's secrets.
             ("KIMG_SECRETS", "".into()),
             ("KIMG_SECRETS_COMMAND", "".into()),
+            ("KIMG_CREDENTIAL", "".into()),
+            ("KIMG_BASTION", "".into()),
         ];
         Ok(())
     }

@@ -4,6 +4,7 @@ mod command;
 pub mod console;
 mod container;
 mod doors;
+mod firmware;
 mod lab;
 mod process;
 pub mod qemu;

@@ -1,8 +1,7 @@
-//! Child processes that cannot outlive kimg.
+//! The programs that a run needs, and the threads that look after its nodes.
 
-use std::ffi::OsStr;
 use std::os::unix::process::CommandExt;
-use std::process::{Child, Command, ExitStatus, Stdio};
+use std::process::{Child, Command, ExitStatus};
 use std::sync::mpsc::{self, Receiver, RecvTimeoutError, Sender};
 use std::thread::{self, JoinHandle};
 use std::time::Duration;
@@ -12,20 +11,6 @@ use anyhow::{Context, Result, bail, ensure};
 use super::lab::Node;
 use super::timeline::Message;
 use crate::problem::Problem;
-
-/// A command that the kernel kills when the thread that spawned it ends, even by `kill -9`.
-pub fn tethered(program: impl AsRef<OsStr>) -> Command {
-    let mut command = Command::new("setpriv");
-    command.args(["--pdeathsig", "KILL", "--"]).arg(program);
-    command
-}
-
-/// A tethered command that Ctrl-C does not reach, since kimg's own command may just catch it.
-pub fn background(program: &str) -> Command {
-    let mut command = tethered(program);
-    command.process_group(0).stdin(Stdio::null());
-    command
-}
 
 /// Takes programs, each with the Debian package that has it.
 pub fn require(programs: &[(&str, &str)]) -> Result<()> {

@@ -13,9 +13,10 @@ use kimg_firstboot::remote;
 use super::console::relay;
 use super::doors::{self, Doors};
 use super::lab::{IPV6_NETWORK, Lab};
-use super::process::{Supervisor, background, require};
+use super::process::{Supervisor, require};
 use super::timeline::Message;
 use crate::problem::Problem;
+use crate::process::background;
 
 const QEMU: &str = "qemu-system-x86_64";
 

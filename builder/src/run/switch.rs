@@ -12,7 +12,8 @@ use anyhow::{Context, Result};
 use nix::sched::{CloneFlags, setns, unshare};
 
 use super::lab::Node;
-use super::process::{background, complete};
+use super::process::complete;
+use crate::process::background;
 
 /// Where slirp answers, in slirp4netns as in QEMU.
 const GATEWAY: Ipv4Addr = Ipv4Addr::new(10, 0, 2, 2);

@@ -85,9 +85,7 @@ impl Sources<'_> {
         for (image, contents) in self.recipe.trees() {
             lock.debian.extend(self.pin_packages(image, contents, old, locking)?);
         }
-        let packages = lock.packages(None).map_or(&[][..], |set| &set.package);
-        let version_of = |name: &str| Some(&*packages.iter().find(|it| &*it.name == name)?.version);
-        self.recipe.versions.check(version_of)?;
+        self.recipe.versions.check(|name| lock.version_of(name))?;
 
         let mut downloads = Vec::new();
         for (origin, place) in self.recipe.origins() {

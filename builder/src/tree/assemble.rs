@@ -3,6 +3,8 @@
 use std::cmp::Reverse;
 
 use anyhow::{Result, ensure};
+use kimg_firstboot::image::{DESCRIPTION, Description};
+use kimg_firstboot::layout::AGENT;
 
 use super::baked::Blobs;
 use super::derive::{self, Package};
@@ -70,6 +72,7 @@ impl<'a> Assembler<'a> {
             self.finish(&mut root, &removals)?;
         }
         lint::check(&root, recipe)?;
+        self.describe(&mut root)?;
 
         let jobs = recipe.images.iter().zip(&image_parts).zip(&image_removals);
         let images =
@@ -80,6 +83,19 @@ impl<'a> Assembler<'a> {
         let (images, image_packages): (Vec<_>, Vec<_>) = images.into_iter().unzip();
         let packages = packages.into_iter().chain(image_packages.into_iter().flatten()).collect();
         Ok(Assembly { images: baked::add_layout(&mut root, images)?, root, packages })
+    }
+
+    /// For the agent, which tells operators.
+    fn describe(self, root: &mut Tree) -> Result<()> {
+        if root.file(AGENT).is_none() {
+            return Ok(());
+        }
+        let versions = self.recipe.versions.components.iter().filter_map(|(name, component)| {
+            Some((name.to_string(), component.version(|it| self.lock.version_of(it))?.into()))
+        });
+        let (name, arch) = (self.recipe.name.to_string(), self.recipe.arch.names().debian.into());
+        let text = serde_json::to_vec(&Description { name, arch, versions: versions.collect() })?;
+        root.put(DESCRIPTION, Inode::file(text)?, &Supplier::derived("description"))
     }
 
     fn bake(

@@ -8,18 +8,18 @@ use anyhow::Result;
 use kimg_firstboot::config::Component::*;
 use kimg_firstboot::config::{Cni, Invitation, Role, Secrets};
 use kimg_firstboot::progress::LAST_STEP;
-use kimg_firstboot::standing::{Roll, Store};
+use kimg_firstboot::standing::{Roll, Standing, Store};
 
-use super::Agent;
+use super::{Agent, catch_up};
 use crate::etcd::membership::Membership;
 use crate::etcd::seat::Seat;
-use crate::etcd::witness;
+use crate::etcd::{succession, witness};
 use crate::kube::api::Api;
-use crate::kube::{bootstrap, control_plane, objects};
+use crate::kube::{bootstrap, containerd, control_plane, objects};
 use crate::plan::Plan;
 use crate::record::Record;
 use crate::step::{Poll, Reported, Step, step};
-use crate::{cni, etcd, host, kube, services};
+use crate::{cni, etcd, host, kube, services, slots};
 
 /// The names of the steps that found or join a store, and that start its member.
 fn steps_of(store: Store) -> (&'static str, &'static str) {
@@ -31,12 +31,34 @@ fn steps_of(store: Store) -> (&'static str, &'static str) {
 
 impl Agent<'_> {
     pub fn bring_up<'s>(&'s self, scope: &'s Scope<'s, '_>) -> Result<Infallible, Reported> {
+        if Record::is_retired().unwrap_or_default() {
+            return self.stay_retired();
+        }
         match &self.node.config.role {
             Role::ControlPlane { secrets, .. } => self.bring_up_control_plane(scope, secrets)?,
             Role::Worker(invitation) => self.bring_up_worker(scope, invitation)?,
-            Role::Etcd { .. } => self.bring_up_etcd().and_then(|_| step(LAST_STEP, |_| Ok(())))?,
+            Role::Etcd { .. } => {
+                self.bring_up_etcd()?;
+                step(LAST_STEP, |step| self.catch_up().and_then(|()| self.conclude(step)))?;
+            }
         }
         self.tend_members()
+    }
+
+    fn stay_retired(&self) -> Result<Infallible, Reported> {
+        step("removed", |step| {
+            services::kill(&[Kubelet, KubeProxy, KubeControllerManager, KubeScheduler])?;
+            services::stop(KubeApiserver)?;
+            step.wait(|| Ok(Poll::Pending("`kimg cluster reset`".into())))
+        })
+    }
+
+    /// Before this node serves anything, it must not be behind a restore or a change of keys.
+    fn catch_up(&self) -> Result<()> {
+        if let Some(Standing::Pinned(roll, _)) = Record::standing(Store::Main)? {
+            succession::give_way(self.seat(), &roll)?;
+        }
+        catch_up::with_control_planes(self.node.config)
     }
 
     fn seat(&self) -> &Seat<'_> {
@@ -48,8 +70,16 @@ impl Agent<'_> {
         let start = |store| {
             let (member, (founding, starting)) =
                 (Membership { seat: self.seat(), store }, steps_of(store));
-            let (roll, stage) = step(founding, |step| member.settle(step))?;
+            let (roll, stage) = step(founding, |step| {
+                if Record::standing(store)?.is_some_and(|it| it.is_member()) {
+                    self.catch_up()?;
+                }
+                member.settle(step)
+            })?;
             step(starting, |step| {
+                if slots::trial()?.is_some_and(|attempt| attempt.is_one_way) {
+                    slots::keep()?;
+                }
                 etcd::plan(&member, &roll, &stage).apply(self.node)?;
                 services::start(&[store.component()])?;
                 services::wait_for(step, store.component(), || member.tend(step))
@@ -95,12 +125,15 @@ impl Agent<'_> {
         let node = self.node;
         let api = step("configuration", |_| {
             Plan::control_plane(node, secrets).apply(node)?;
+            containerd::remove_stale_hosts(&node.config.cluster)?;
             control_plane::write_admin_kubeconfig(node)?;
             kube::connect(node)
         })?;
         let roll = self.bring_up_etcd()?;
         step("api-server", |step| {
+            self.catch_up()?;
             services::start(&[KubeApiserver, Containerd])?;
+            containerd::forget_moved_tags(node.images)?;
             cni::prepare(node)?;
             let unready = |why| Poll::Pending(format!("/readyz ({why})"));
             services::wait_for(step, KubeApiserver, || {
@@ -121,7 +154,7 @@ impl Agent<'_> {
         })?;
         step(LAST_STEP, |step| {
             // Only now, since a kubelet that is kept waiting for its certificate backs off.
-            bootstrap::offer(&api, &secrets.join_token)?;
+            bootstrap::offer(&api, &secrets.keys)?;
             match node.images.called("coredns") {
                 Some(image) => objects::apply_dns(&api, node, image)?,
                 None => step.note("no baked image is called `coredns`, so the cluster has no DNS"),
@@ -129,7 +162,8 @@ impl Agent<'_> {
             services::wait_for(step, KubeControllerManager, || {
                 Ok(objects::pod_prerequisites(&api))
             })?;
-            self.await_network(step)
+            self.await_network(step)?;
+            self.conclude(step)
         })
     }
 
@@ -141,17 +175,21 @@ impl Agent<'_> {
         let node = self.node;
         step("configuration", |_| {
             Plan::worker(node, invitation).apply(node)?;
+            containerd::remove_stale_hosts(&node.config.cluster)?;
+            containerd::forget_moved_tags(node.images)?;
             services::start(&[Containerd])?;
             cni::prepare(node)
         })?;
         self.take_up_workers_duties(scope);
         let api = step("joining", |step| {
             let is_known = bootstrap::has_certificate()?;
+            let api = if is_known { kube::connect(node) } else { bootstrap::connect(invitation) }?;
             step.wait(|| match self.balancer.complaint() {
                 None if is_known => Ok(Poll::Ready(())),
-                None => bootstrap::is_welcome(invitation),
+                None => bootstrap::is_welcome(&api),
                 Some(why) => Ok(Poll::Pending(format!("an API server to be ready ({why})"))),
             })?;
+            catch_up::with_api(node.config, &api)?;
             services::start(&[Kubelet])?;
             let awaited =
                 "its certificate: a control plane grants one unless a live node has this name";
@@ -162,23 +200,28 @@ impl Agent<'_> {
             services::wait_for(step, Kubelet, || objects::annotate(&api, node))?;
             self.take_up_nodes_duties(scope);
             self.await_node(step, &api)?;
-            Record::of(node).save()
+            Record::update(node, |_| {})
         })?;
         step(LAST_STEP, |step| {
             services::wait_for(step, Kubelet, || Ok(bootstrap::is_serving()))?;
-            self.await_network(step)
+            self.await_network(step)?;
+            self.conclude(step)
         })
     }
 
     fn await_node(&self, step: &Step, api: &Api) -> Result<()> {
         let (node, has_network) = (self.node, self.node.cni() != Cni::None);
-        let boot_id = fs_err::read_to_string("/proc/sys/kernel/random/boot_id")?;
-        let status = || Ok(objects::node_status(api, node, boot_id.trim(), has_network));
+        let boot_id = host::boot_id()?;
+        let status = || Ok(objects::node_status(api, node, &boot_id, has_network));
         services::wait_for(step, Kubelet, status)?;
         if !has_network {
             step.note("cni is `none`, so the node is not Ready until a pod network is installed");
         }
-        if node.config.cluster.has_kube_proxy() { services::start(&[KubeProxy]) } else { Ok(()) }
+        if node.config.cluster.has_kube_proxy() {
+            services::start(&[KubeProxy])
+        } else {
+            services::stop(KubeProxy)
+        }
     }
 
     fn await_network(&self, step: &Step) -> Result<()> {

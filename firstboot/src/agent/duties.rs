@@ -6,18 +6,56 @@ use std::time::Duration;
 
 use anyhow::Result;
 use kimg_firstboot::config::Component::{KubeControllerManager, Kubelet};
-use kimg_firstboot::standing::Roll;
+use kimg_firstboot::standing::{Roll, Standing, Store};
+use time::OffsetDateTime;
 
 use super::Agent;
+use crate::etcd::{succession, upkeep};
 use crate::host::address::Changes;
 use crate::host::clock::{self, Correction};
 use crate::kube::api::{Api, Objects};
 use crate::kube::approval::{self, Approver};
 use crate::kube::nodes::{self, NodeObject};
-use crate::kube::{balancer, bootstrap, floating};
-use crate::{cloud, cni, kube, services};
+use crate::kube::{balancer, bootstrap, control_plane, floating};
+use crate::{backup, certificates, cloud, cni, kube, services};
 
 impl Agent<'_> {
+    /// Those of control planes and etcd nodes, which must not wait for a bring-up that is stuck.
+    pub fn take_up_seats_duties<'s>(&'s self, scope: &'s Scope<'s, '_>) {
+        let (node, Some(seat)) = (self.node, &self.seat) else { return };
+        scope.spawn(move || {
+            repeat("renewing certificates", || {
+                let (mut waited, due) =
+                    (Duration::ZERO, node.certificate_lifetime().unsigned_abs() / 3);
+                let left = || certificates::first_end().map(|end| end - OffsetDateTime::now_utc());
+                // The clock may jump, and the last renewal may have failed.
+                while waited < due && left().is_none_or(|left| left > due) {
+                    let pause = (due / 4).min(Duration::from_secs(600));
+                    thread::sleep(pause);
+                    waited += pause;
+                }
+                certificates::renew(node)?;
+                node.config
+                    .role
+                    .secrets()
+                    .map_or(Ok(()), |_| control_plane::write_admin_kubeconfig(node))
+            })
+        });
+        scope.spawn(|| {
+            repeat("looking for a restore", || {
+                thread::sleep(Duration::from_secs(2));
+                let standing = seat.standing(Store::Main);
+                standing
+                    .iter()
+                    .flat_map(Standing::roll)
+                    .try_for_each(|it| succession::give_way(seat, it))
+            })
+        });
+        if !node.config.stores().is_empty() {
+            scope.spawn(|| repeat("defragmenting", || upkeep::defragment_when_due(seat)));
+        }
+    }
+
     pub fn take_up_control_planes_duties<'s>(&'s self, scope: &'s Scope<'s, '_>, roll: Roll) {
         let node = self.node;
         self.in_role.call_once(|| {
@@ -27,6 +65,11 @@ impl Agent<'_> {
             });
             if let Some(address) = node.config.cluster.floating_address {
                 scope.spawn(move || floating::contend(node, address));
+            }
+            if let Some(seat) =
+                self.seat.as_ref().filter(|_| node.config.cluster.backup.every.0 > 0)
+            {
+                scope.spawn(|| repeat("taking a backup", || backup::keep_to_schedule(seat)));
             }
             if cloud::has_api(node.metadata) {
                 scope.spawn(|| {

@@ -3,20 +3,32 @@
 use std::net::TcpListener;
 use std::sync::Arc;
 use std::thread;
+use std::time::Instant;
 
-use anyhow::{Context, Result};
-use kimg_firstboot::config::Role;
-use kimg_firstboot::remote::{KnownNode, Request, Server, Status};
+use anyhow::{Context, Result, ensure};
+use kimg_firstboot::config::{Component, Edition};
+use kimg_firstboot::remote::{Call, Current, KEY_HOLDER, Payload, Request, Server};
 use kimg_firstboot::standing::Store;
 use serde_json::{Value, to_value};
 
 use super::Agent;
-use crate::kube::nodes::NodeObject;
-use crate::step::Poll;
-use crate::{cni, kube, services, step};
+use crate::etcd::gateway::Gateway;
+use crate::etcd::{succession, upkeep};
+use crate::record::Record;
+use crate::slots::{self, stage, watchdog};
+use crate::{backup, boot, edition, kube, services, step, system};
 
 /// Callers are strangers until their handshake ends, and each costs a thread.
 const MAX_CALLERS: usize = 64;
+
+/// What would cut off the answer, and so waits until that is sent.
+#[derive(Default)]
+enum Sequel {
+    #[default]
+    None,
+    StartOver,
+    Reboot,
+}
 
 impl Agent<'_> {
     pub fn serve(&self, server: &Server, listener: &TcpListener) {
@@ -26,56 +38,105 @@ impl Agent<'_> {
             for caller in listener.incoming().flatten().filter(has_room) {
                 let ticket = tickets.clone();
                 scope.spawn(move || {
+                    let mut sequel = Sequel::default();
                     // A caller learns of a failure from the connection's end.
-                    let _ = server.answer(caller, |request| self.answer(request));
+                    let _ = server.answer(caller, |call| self.answer(call, &mut sequel));
+                    let outcome = match sequel {
+                        Sequel::None => Ok(()),
+                        Sequel::StartOver => Record::restart_agent().map(drop),
+                        Sequel::Reboot => system::run("systemctl", &["reboot"]).map(drop),
+                    };
+                    outcome.unwrap_or_else(|error| eprintln!("{error:#}"));
                     drop(ticket);
                 });
             }
         });
     }
 
-    fn answer(&self, request: Request) -> Result<Value> {
-        let peer = |store| self.seat.as_ref().and_then(|seat| seat.as_peer(store));
-        Ok(match request {
-            Request::Peer(store) => to_value(peer(store))?,
-            Request::Status => to_value(Status {
-                name: self.node.name.clone(),
-                standing: peer(Store::Main).map(|peer| peer.standing),
-                trouble: self.trouble()?,
-                refusals: self.node.metadata.refusals().map(|it| it.to_string()).collect(),
-                nodes: self.known_nodes.lock().unwrap().iter().map(summary).collect(),
-            })?,
+    fn answer(&self, call: Call, sequel: &mut Sequel) -> Result<(Value, Payload)> {
+        let Call { caller, request, mut payload } = call;
+        request.deed().inspect(|deed| eprintln!("{caller:?} asks this node to {deed}"));
+        let seat = || self.seat.as_ref().context("this node is a worker");
+        let mut then = |next| {
+            *sequel = next;
+            Value::Null
+        };
+        let value = match request {
+            Request::Peer(store) => to_value(seat()?.as_peer(store))?,
+            Request::Status => to_value(self.status()?)?,
             Request::Logs { component, lines } => services::journal(component, lines)?.into(),
-            Request::Permit(nonce) => {
-                self.seat.as_ref().context("a worker founds nothing")?.grant_permit(nonce)?;
-                self.retry_now.send(())?;
-                Value::Null
+            Request::FailedBoot => watchdog::failed_boot()?.into(),
+            Request::Edition => to_value(self.current(caller)?)?,
+            Request::Lock { holder, seconds } => {
+                self.lock.take(holder, seconds, Instant::now()).into()
             }
-        })
+            Request::Api { method, path, body } => {
+                to_value(kube::connect(self.node)?.relay(&method, &path, &body)?)?
+            }
+            Request::Permit(nonce) => {
+                seat()?.grant_permit(nonce)?;
+                self.retry_now.send(())?.into()
+            }
+            Request::Configure { edition, trial } => {
+                edition::note(self.node.config, *edition, trial)?;
+                then(Sequel::StartOver)
+            }
+            Request::KeepEdition(digest) => to_value(self.keep_edition(&digest)?)?,
+            Request::RewriteSecrets => {
+                kube::objects::rewrite_secrets(&kube::connect(self.node)?)?.into()
+            }
+            Request::Holdings => {
+                let (salt, marks) = stage::holdings()?;
+                return Ok((to_value(salt)?, marks.into_flattened().into()));
+            }
+            Request::Stage { update, pieces } => {
+                stage::stage(&update, &pieces, &mut payload)?.into()
+            }
+            Request::Reboot(attempt) => {
+                attempt.into_iter().try_for_each(slots::arm)?;
+                step::announce("reboot");
+                then(Sequel::Reboot)
+            }
+            Request::Backup { send } => {
+                let path = backup::take(seat()?)?;
+                let payload = if send { Payload::of_file(&path)? } else { Payload::default() };
+                return Ok((to_value(path)?, payload));
+            }
+            Request::Restore { generation } => {
+                let has_snapshot = payload.limit() > 0;
+                succession::prepare(seat()?, generation, has_snapshot.then_some(&mut payload))?;
+                then(Sequel::StartOver)
+            }
+            Request::Defragment => upkeep::defragment(seat()?, |_| true)?.into(),
+            Request::RemoveMember(host) => {
+                ensure!(host != seat()?.host, "a member does not remove itself");
+                let remove = |&store: &Store| Gateway::of_own(seat()?, store)?.remove_at(&host);
+                self.node.config.stores().iter().try_for_each(remove)?.into()
+            }
+            Request::Retire { stop_etcd: false } => {
+                Record::update(self.node, |record| record.is_retired = true)?;
+                then(Sequel::StartOver)
+            }
+            Request::Retire { stop_etcd: true } => {
+                services::kill(&[Component::Etcd, Component::EtcdEvents])?.into()
+            }
+            Request::Reset => {
+                ensure!(Record::is_retired()?, "this node has not been removed from its cluster");
+                boot::reset::request()?;
+                then(Sequel::Reboot)
+            }
+        };
+        Ok((value, Payload::default()))
     }
 
-    fn trouble(&self) -> Result<Option<String>> {
-        if let Some(unfinished) = step::unfinished() {
-            return Ok(Some(unfinished));
-        }
-        if let Some(component) = services::first_stopped(&self.node.config.services())? {
-            return Ok(Some(format!("{component} is not running")));
-        }
-        if let Role::Etcd { .. } = self.node.config.role {
-            return Ok(None);
-        }
-        if let Poll::Pending(awaited) = cni::is_up(self.node) {
-            return Ok(Some(format!("waiting for {awaited}")));
-        }
-        Ok(kube::connect(self.node)?.unready().map(|why| format!("the API is not ready ({why})")))
-    }
-}
-
-fn summary((name, node): (&String, &NodeObject)) -> KnownNode {
-    KnownNode {
-        name: name.clone(),
-        address: node.address(),
-        is_control_plane: node.is_control_plane(),
-        is_ready: node.is_ready(),
+    /// Never an edition that is on trial.
+    fn current(&self, caller: &str) -> Result<Current> {
+        let kept = Record::load()?.filter(|_| edition::is_on_trial()).map(|record| record.config);
+        let edition = kept.as_ref().unwrap_or(self.node.config).edition();
+        let authorities =
+            edition.keys.as_ref().map(|keys| keys.worker_authorities()).transpose()?;
+        let keys = edition.keys.clone().filter(|_| caller == KEY_HOLDER);
+        let edition = Edition { keys, join_token: None, ..edition };
+        Ok(Current { edition, worker_authorities: authorities.unwrap_or_default() })
     }
 }

@@ -1,10 +1,15 @@
 //! Makes a container look enough like a machine, and keeps it from the host's kernel settings.
 
+use std::fs::File;
+
 use anyhow::Result;
+use kimg_firstboot::image::verity::Verity;
+use kimg_firstboot::layout::{CONTAINER_ESP, CONTAINER_SLOTS, STATE};
 use kimg_firstboot::pki::random;
 use nix::mount::MsFlags;
 
-use super::remount;
+use super::{kernel_argument, remount};
+use crate::slots;
 use crate::system::{self, PUBLIC};
 
 /// The kubelet stops unless it finds these values or can write them.
@@ -31,5 +36,16 @@ pub fn prepare() -> Result<()> {
     }
     // The kubelet insists on opening the kernel's log.
     fs_err::os::unix::fs::symlink("null", "/dev/kmsg")?;
-    Ok(())
+    announce_slots()
+}
+
+/// `kimg run` gives a node these. Under another runtime it has none, and cannot be upgraded.
+fn announce_slots() -> Result<()> {
+    let (esp, [a, b]) =
+        (format!("{STATE}/{CONTAINER_ESP}"), CONTAINER_SLOTS.map(|it| format!("{STATE}/{it}")));
+    let root = kernel_argument(Verity::ARGUMENT).and_then(|it| it.parse::<Verity>()).ok();
+    let holds_root = |slot: &&String| {
+        root.zip(File::open(slot).ok()).is_some_and(|(root, it)| root.is_in(&it, 0))
+    };
+    slots::announce(&esp, [&a, &b], [&a, &b].iter().position(holds_root))
 }

@@ -6,12 +6,12 @@ use anyhow::{Context, Result};
 use fs_err::os::unix::fs::FileExt;
 use fs_err::{File, OpenOptions};
 use gptman::{GPT, GPTHeader, GPTPartitionEntry};
-use kimg_firstboot::layout::{BLOCK, ESP_TYPE, ISO_DESCRIPTOR, ISO_SIGNATURE, STATE_TYPE, Verity};
+use kimg_firstboot::image::verity::Verity;
+use kimg_firstboot::layout::{ESP_TYPE, ISO_DESCRIPTOR, ISO_SIGNATURE, STATE_TYPE};
 use kimg_firstboot::pki::random;
 use uuid::Uuid;
 
 use super::table::{Partition, Table};
-use super::verity;
 
 /// One of the attribute bits that GPT leaves to each partition type.
 const UNFORMATTED: u64 = 1 << 48;
@@ -70,15 +70,10 @@ impl Disk {
         format!("{}{separator}{number}", self.device)
     }
 
-    /// The number of the slot that holds the root which this kernel was built with.
-    pub fn slot_holding(&self, root: &Verity) -> Result<u32> {
+    /// Which of the slots holds the root that this kernel was built with.
+    pub fn slot_holding(&self, root: &Verity) -> Result<usize> {
         let file = File::open(&self.device)?;
-        let holds_root = |slot: &&Partition| {
-            let mut top = [0; BLOCK as usize];
-            let offset = slot.bytes.start + root.first_hash_block() * BLOCK;
-            file.read_exact_at(&mut top, offset).is_ok() && verity::is_top_block(&top, root)
-        };
-        let slot = self.table.slots().find(holds_root).map(|slot| slot.number);
+        let slot = self.table.slots().position(|slot| root.is_in(file.file(), slot.bytes.start));
         slot.with_context(|| {
             format!("the root on {} is damaged, or is not this kernel's", self.device)
         })

@@ -4,7 +4,8 @@ use std::path::Path;
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, bail};
-use kimg_firstboot::layout::{INITRD_MODULES, NETBOOT_IMAGE, STATE, Verity};
+use kimg_firstboot::image::verity::Verity;
+use kimg_firstboot::layout::{INITRD_MODULES, NETBOOT_IMAGE, STATE};
 use nix::errno::Errno;
 use nix::kmod::{ModuleInitFlags, finit_module};
 use nix::mount::MsFlags;
@@ -15,7 +16,7 @@ use super::disk::Disk;
 use super::medium::{Medium, loop_device};
 use super::{kernel_argument, mount, remount, slot_size, state, verity};
 use crate::step::{Poll, Reported, Step, step};
-use crate::system;
+use crate::{slots, system};
 
 const NEW_ROOT: &str = "/sysroot";
 const EFI_VARIABLES: &str = "/sys/firmware/efi/efivars";
@@ -50,8 +51,7 @@ pub fn prepare() -> Result<(), Reported> {
         } else {
             let mut disk = find_disk(step)?;
             if !disk.is_iso {
-                let slot = disk.partition_device(disk.slot_holding(&verity)?);
-                disk.lay_out(slot_size()?)?;
+                let slot = take_slot(&mut disk, &verity)?;
                 return Ok((Some(disk), slot, verity));
             }
             disk.device
@@ -66,6 +66,17 @@ pub fn prepare() -> Result<(), Reported> {
         Some(mut disk) => state::mount_partition(step, &mut disk),
         None => mount("tmpfs", "tmpfs", STATE, MsFlags::empty(), "mode=755"),
     })
+}
+
+/// Lays out the disk, and gives the device of the slot that holds the root.
+fn take_slot(disk: &mut Disk, root: &Verity) -> Result<String> {
+    let running = disk.slot_holding(root)?;
+    disk.lay_out(slot_size()?)?;
+    let partitions = disk.table.partitions.iter().take(1).chain(disk.table.slots());
+    let devices: Vec<_> = partitions.map(|it| disk.partition_device(it.number)).collect();
+    let [esp, a, b] = &devices[..] else { bail!("{} does not have two slots", disk.device) };
+    slots::announce(esp, [a, b], Some(running))?;
+    Ok([a, b][running].clone())
 }
 
 fn load_modules(step: &Step) -> Result<()> {

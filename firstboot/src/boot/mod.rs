@@ -1,10 +1,12 @@
 //! Process 1, until the root is in place and systemd takes over.
 
+mod accounts;
 mod choose;
 mod container;
 pub mod disk;
 mod initrd;
 pub mod medium;
+pub mod reset;
 pub mod state;
 pub mod table;
 mod verity;
@@ -13,14 +15,25 @@ mod writable;
 use std::convert::Infallible;
 use std::os::unix::process::CommandExt;
 use std::process::Command;
+use std::time::Duration;
 
 use anyhow::{Context, Result};
 use kimg_firstboot::layout::SLOT_SIZE_ARGUMENT;
 use nix::mount::MsFlags;
 
+pub use self::writable::overridden_files;
+use crate::slots::watchdog;
 use crate::step::{Reported, step};
+use crate::system;
+
+/// How long a trial may take to get as far as systemd.
+const PATIENCE: Duration = Duration::from_secs(300);
 
 pub fn from_initrd(for_systemd: &[&str]) -> ! {
+    std::thread::spawn(|| {
+        std::thread::sleep(PATIENCE);
+        watchdog::give_up_if_on_trial();
+    });
     hand_over(initrd::prepare(), for_systemd)
 }
 
@@ -30,19 +43,24 @@ pub fn in_container(for_systemd: &[&str]) -> ! {
 
 fn hand_over(prepared: Result<(), Reported>, arguments: &[&str]) -> ! {
     let systemd = |step: &_| -> Result<Infallible> {
+        reset::carry_out(step)?;
         writable::mount_all(step)?;
+        watchdog::start_if_on_trial()?;
         Err(Command::new("/usr/lib/systemd/systemd").args(arguments).exec().into())
     };
     let Err(Reported) = prepared.and_then(|()| step("systemd", systemd));
+    watchdog::give_up_if_on_trial();
     // If init exits, the kernel's panic scrolls the reason off the screen.
     loop {
         std::thread::park();
     }
 }
 
-fn kernel_argument(name: &str) -> Result<String> {
-    let command_line = fs_err::read_to_string("/proc/cmdline")?;
-    let mut words = command_line.split_whitespace();
+/// In a container, init's own arguments stand for the kernel's.
+pub fn kernel_argument(name: &str) -> Result<String> {
+    let path = if system::in_container() { "/proc/1/cmdline" } else { "/proc/cmdline" };
+    let command_line = fs_err::read_to_string(path)?;
+    let mut words = command_line.split([' ', '\n', '\0']);
     let value = words.find_map(|word| word.strip_prefix(name)?.strip_prefix('='));
     Ok(value.with_context(|| format!("the kernel's command line has no {name}"))?.into())
 }

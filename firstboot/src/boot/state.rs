@@ -16,7 +16,7 @@ use crate::step::Step;
 use crate::system::{self, PRIVATE, PUBLIC};
 
 /// A file that is made with the file system. It holds the version of the layout within.
-const MARKER: &str = "kimg-state-version";
+pub const MARKER: &str = "kimg-state-version";
 type Layout = Version<1>;
 
 /// What a new file system starts with.

@@ -3,16 +3,11 @@
 use std::os::fd::AsRawFd;
 
 use anyhow::{Context, Result, ensure};
-use kimg_firstboot::layout::{BLOCK, Verity};
+use kimg_firstboot::image::verity::Verity;
+use kimg_firstboot::layout::BLOCK;
 use nix::sys::stat::minor;
-use ring::digest::{SHA256, digest};
 
 const NAME: &str = "kimg-root";
-
-/// Whether `block` is the top of the hash tree that `verity` describes.
-pub fn is_top_block(block: &[u8], verity: &Verity) -> bool {
-    digest(&SHA256, &[&verity.salt, block].concat()).as_ref() == verity.root_hash
-}
 
 /// Returns a device that reads as `slot` does, except that an altered block is an I/O error.
 pub fn open(slot: &str, verity: &Verity) -> Result<String> {

@@ -1,9 +1,12 @@
 //! The node config: all that user-data tells a node about its cluster.
 
+mod backup;
 pub mod cloud;
 mod component;
 mod deposit;
+mod edition;
 mod host;
+mod keys;
 mod names;
 pub mod network;
 mod pool;
@@ -14,6 +17,7 @@ mod registry;
 mod role;
 mod secrets;
 mod settings;
+mod span;
 mod token;
 pub mod user_data;
 pub mod yaml;
@@ -25,9 +29,12 @@ use anyhow::{Context, bail};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
+pub use backup::{Backups, Bucket};
 pub use component::{Component, Flags};
 pub use deposit::{Deposit, SecretName};
+pub use edition::{Edition, PUBLISHED_EDITION};
 pub use host::{CloudConfigText, ListedHost, MacAddress};
+pub use keys::{EncryptionKey, FormerToken, Keys};
 pub use names::{DnsName, Endpoint, Host};
 pub use pool::Pool;
 pub use proxy::Proxy;
@@ -37,6 +44,7 @@ pub use registry::{EVERY_REGISTRY, Mirror, Password, Registry};
 pub use role::{HasName, Role, RoleName};
 pub use secrets::{Epoch, EtcdSecrets, Invitation, SECRETS_MARKER, Secrets};
 pub use settings::{API_PORT, Cni, Invalid, Settings};
+pub use span::Span;
 pub use token::JoinToken;
 
 use crate::standing::Store;
@@ -51,7 +59,7 @@ pub struct NodeConfig<R = Role> {
     pub cluster: Settings,
     #[serde(with = "yaml_serde::with::singleton_map")]
     pub role: R,
-    /// By the registry's name.
+    /// By the registry's name, and the backups' bucket's.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub passwords: BTreeMap<String, Password>,
 }

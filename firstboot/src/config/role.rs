@@ -50,7 +50,7 @@ impl Role {
         Self::Worker(Invitation {
             ca: secrets.ca.certificate.clone(),
             agent_ca: secrets.agent_ca.certificate.clone(),
-            join_token: secrets.join_token.clone(),
+            join_token: secrets.keys.join_token.clone(),
         })
     }
 

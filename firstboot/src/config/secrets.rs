@@ -1,13 +1,11 @@
 //! What only the operator and the control plane may know.
 
-use std::fmt;
-
 use anyhow::{Result, ensure};
 use serde::{Deserialize, Serialize};
 use time::{Duration, OffsetDateTime};
 
-use super::{JoinToken, Version};
-use crate::pki::{Authority, CLOCK_SKEW, Certificate, Key, Validity, random};
+use super::{JoinToken, Keys, Version};
+use crate::pki::{Authority, CLOCK_SKEW, Certificate, Validity};
 
 const PERMIT: Duration = Duration::DAY;
 
@@ -31,10 +29,7 @@ pub struct Secrets {
     pub front_proxy_ca: Authority,
     /// Vouches for the agents of control planes and etcd nodes, and for those who may call any agent.
     pub agent_ca: Authority,
-    pub join_token: JoinToken,
-    pub service_account_key: Key,
-    /// The first encrypts Secrets at rest, and any of them decrypts.
-    pub encryption_keys: Vec<EncryptionKey>,
+    pub keys: Keys,
 }
 
 /// All that an etcd node knows of the secrets. It cannot decrypt what it stores.
@@ -56,20 +51,6 @@ pub struct Invitation {
     pub join_token: JoinToken,
 }
 
-#[derive(Clone, PartialEq, Serialize, Deserialize)]
-#[serde(deny_unknown_fields)]
-pub struct EncryptionKey {
-    pub name: String,
-    #[serde(with = "hex")]
-    pub secret: [u8; 32],
-}
-
-impl fmt::Debug for EncryptionKey {
-    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        write!(f, "EncryptionKey({})", self.name)
-    }
-}
-
 impl Secrets {
     pub fn generate(now: OffsetDateTime) -> Result<Self> {
         let created = now.replace_nanosecond(0)?;
@@ -79,9 +60,7 @@ impl Secrets {
             etcd_ca: Authority::generate("etcd-ca", created)?,
             front_proxy_ca: Authority::generate("front-proxy-ca", created)?,
             agent_ca: Authority::generate("kimg-agents", created)?,
-            join_token: JoinToken::generate(),
-            service_account_key: Key::generate()?,
-            encryption_keys: vec![EncryptionKey { name: "key1".into(), secret: random() }],
+            keys: Keys::generate()?,
         })
     }
 
@@ -96,7 +75,8 @@ impl Secrets {
     }
 
     pub fn check(&self) -> Result<()> {
-        ensure!(!self.encryption_keys.is_empty(), "there is no encryption key");
+        let Keys { encryption, service_account, .. } = &self.keys;
+        ensure!(!encryption.is_empty() && !service_account.is_empty(), "a list of keys is empty");
         [&self.ca, &self.etcd_ca, &self.front_proxy_ca, &self.agent_ca]
             .into_iter()
             .try_for_each(Authority::check)
@@ -120,6 +100,11 @@ impl Epoch {
     /// When the permit to found the cluster ends, unless the operator gives another.
     pub fn permit_end(self) -> OffsetDateTime {
         self.0 + PERMIT
+    }
+
+    /// `time` is in seconds since 1970.
+    pub fn seconds_until(self, time: u64) -> u64 {
+        time.saturating_sub(self.0.unix_timestamp().unsigned_abs())
     }
 
     /// The earliest time that a clock can show and be believed.

@@ -9,8 +9,8 @@ use serde_json::{Map, Value};
 
 use super::ranges::{self, Ipv6Ranges};
 use super::{
-    CloudConfigText, Component, DnsName, Endpoint, Flags, Host, ListedHost, Pool, Proxy, Registry,
-    SecretName, pool,
+    Backups, CloudConfigText, Component, DnsName, Endpoint, Flags, Host, ListedHost, Pool, Proxy,
+    Registry, SecretName, Span, pool,
 };
 use crate::standing::Store;
 
@@ -19,6 +19,9 @@ pub const API_PORT: u16 = 6443;
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Settings {
+    /// Counts the changes that `kimg cluster apply` has made.
+    #[serde(default)]
+    pub revision: u32,
     pub name: DnsName,
     pub control_plane: Vec<Host>,
     /// Machines that run etcd and nothing else. With none, the control planes run it.
@@ -63,6 +66,10 @@ pub struct Settings {
     pub proxy: Option<Proxy>,
     #[serde(default)]
     pub registries: BTreeMap<String, Registry>,
+    #[serde(default)]
+    pub backup: Backups,
+    #[serde(default = "default_certificate_lifetime")]
+    pub certificate_lifetime: Span,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub cloud_config: Option<CloudConfigText>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
@@ -77,6 +84,10 @@ fn default_pod_range() -> Ipv4Net {
 
 fn default_service_range() -> Ipv4Net {
     ranges::SERVICES
+}
+
+fn default_certificate_lifetime() -> Span {
+    Span(365 * 24 * Span::HOUR.0)
 }
 
 fn default_dns_domain() -> DnsName {
@@ -123,6 +134,11 @@ impl Settings {
         self.check_machines()?;
         self.check_ranges()?;
         self.check_hosts()?;
+        self.backup.check().map_err(|invalid| invalid.within(&["backup"]))?;
+        if self.certificate_lifetime < Span(60) {
+            let cause = "certificates could not be renewed in time".into();
+            return Err(Invalid::new("certificate_lifetime", cause, "give a minute or more"));
+        }
         pool::check_annotations(&self.annotations)?;
         for (name, pool) in &self.pools {
             pool.check().map_err(|invalid| invalid.within(&["pools", name]))?;

@@ -50,8 +50,7 @@ impl fmt::Display for Awaited {
             Self::Recovery(emptied) => write!(
                 f,
                 "recovery: {} lost the cluster's data, so etcd has no quorum. Nothing is changed \
-                 meanwhile. Put their disks back, or go on from a survivor: see \"Losing the \
-                 quorum\" in docs/cluster.md",
+                 meanwhile. Put their disks back, or run `kimg cluster restore`",
                 list(emptied)
             ),
             Self::Namesake => write!(

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use anyhow::Result;
 use kimg_firstboot::standing::Store;
 
-use crate::services;
+use crate::{services, system};
 
 pub struct Data(pub Store);
 
@@ -29,16 +29,31 @@ impl Data {
 
     /// Makes room for a new member. The last one's data is kept, in place of the one's before.
     pub fn set_aside(&self) -> Result<()> {
-        let (member, former) = (self.path("member"), self.path("member.former"));
-        if member.try_exists()? {
+        if self.path("member").try_exists()? {
             services::stop(self.0.component())?;
-            if former.try_exists()? {
-                fs_err::remove_dir_all(&former)?;
-            }
-            fs_err::rename(member, former)?;
+        }
+        self.move_to("member.former")
+    }
+
+    /// For a member that is stopped.
+    pub fn move_to(&self, name: &str) -> Result<()> {
+        if self.path("member").try_exists()? {
+            system::remove_folder(self.path(name))?;
+            fs_err::rename(self.path("member"), self.path(name))?;
             fs_err::File::open(self.folder())?.sync_all()?;
         }
         Ok(())
+    }
+
+    /// Takes the member in the data folder `other`, unless that has been done.
+    pub fn replace(&self, other: &str, aside: &str) -> Result<()> {
+        let member = Path::new(other).join("member");
+        if member.try_exists()? {
+            self.move_to(aside)?;
+            fs_err::rename(member, self.path("member"))?;
+            fs_err::File::open(self.folder())?.sync_all()?;
+        }
+        system::remove_folder(other)
     }
 }
 

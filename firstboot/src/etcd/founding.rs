@@ -5,6 +5,8 @@
 //! only once *every* founder has promised it. A node that is pinned promises nothing, and so one
 //! surviving disk, heard or silent, is enough to prevent a second founding.
 
+use std::cmp::Reverse;
+
 use kimg_firstboot::config::Host;
 use kimg_firstboot::remote::Peer;
 use kimg_firstboot::standing::{Candidate, Founder, Roll, Stage, Standing};
@@ -36,7 +38,9 @@ pub fn decide(own: &Candidate, seats: &Seats, permit: Permit) -> Decision {
     if let Some(twin) = peers().find(has_twin) {
         return Decision::Wait(Awaited::DistinctNames(twin.name.clone()));
     }
-    if let Some(roll) = peers().find_map(|peer| peer.standing.roll()) {
+    if let Some(roll) =
+        peers().filter_map(|peer| peer.standing.roll()).min_by_key(|it| Reverse(it.generation))
+    {
         return adopt(own, roll);
     }
     if permit == Permit::Unknown {
@@ -53,7 +57,7 @@ pub fn decide(own: &Candidate, seats: &Seats, permit: Permit) -> Decision {
         let (seat, name) = (peer.seat.clone(), peer.name.clone());
         Some(Founder { seat, name, nonce: candidate(peer)?.nonce })
     };
-    let roll = Roll(peers().filter_map(founder).collect());
+    let roll = Roll::first(peers().filter_map(founder).collect());
     if own.promise.as_ref() == Some(&roll) {
         commit(roll, seats)
     } else if permit == Permit::Ended {
@@ -72,7 +76,7 @@ pub fn adopt(own: &Candidate, roll: &Roll) -> Decision {
 
 fn promise(own: &Candidate, roll: Roll) -> Decision {
     // Going back on a promise could complete a roll that another node takes for abandoned.
-    let revived = roll.0.iter().filter(|founder| own.superseded.contains(&founder.nonce));
+    let revived = roll.founders.iter().filter(|founder| own.superseded.contains(&founder.nonce));
     let revived: Vec<_> = revived.map(|founder| founder.seat.clone()).collect();
     if !revived.is_empty() {
         return Decision::Wait(Awaited::Promises(revived));

@@ -104,8 +104,8 @@ impl Membership<'_> {
             }
             Some(Standing::Pinned(..)) if is_alone && !has_log && self.store == Store::Main => {
                 bail!(
-                    "this node has held a cluster, but {folder} is empty. Put etcd's data back, or \
-                 write the image to the disk again to start afresh"
+                    "this node has held a cluster, but {folder} is empty. Put etcd's data back, run \
+                 `kimg cluster restore --snapshot`, or write the image to the disk again to start afresh"
                 )
             }
             Some(Standing::Pinned(roll, stage)) => {

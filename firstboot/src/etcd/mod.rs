@@ -3,12 +3,15 @@
 mod awaited;
 mod data;
 mod founding;
-mod gateway;
+pub mod gateway;
 mod joining;
 pub mod membership;
 pub mod seat;
 #[cfg(test)]
 mod simulation;
+pub mod snapshot;
+pub mod succession;
+pub mod upkeep;
 pub mod witness;
 
 use std::fmt::Display;
@@ -57,7 +60,7 @@ pub fn servers(cluster: &Settings, store: Store) -> Vec<String> {
 /// The member that etcd is to start as. Once it has data, it goes by that.
 pub fn plan(&Membership { seat, store }: &Membership, roll: &Roll, stage: &Stage) -> Plan {
     let (mut plan, node, urls) = (Plan::default(), seat.node, Urls(store));
-    let founders = || roll.0.iter().map(|founder| &founder.seat).collect();
+    let founders = || roll.founders.iter().map(|founder| &founder.seat).collect();
     let (state, members): (_, Vec<_>) = match stage {
         Stage::Founder => ("new", founders()),
         Stage::Learner(members) => ("existing", members.iter().collect()),

@@ -7,10 +7,11 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::thread;
 use std::time::Duration;
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use kimg_firstboot::config::{EtcdSecrets, Host};
 use kimg_firstboot::remote::{self, Client, Peer, Request};
 use kimg_firstboot::standing::{Nonce, Standing, Store};
+use serde::de::DeserializeOwned;
 use time::OffsetDateTime;
 
 use super::founding::Permit;
@@ -36,7 +37,7 @@ impl<'a> Seat<'a> {
         host: Host,
         (found_until, secrets): (OffsetDateTime, EtcdSecrets),
     ) -> Result<Self> {
-        let peers = Client::of_peers(&secrets)?;
+        let peers = Client::of_peers(&secrets.agent_ca)?;
         let (permitted_by_operator, standings) = Default::default();
         Ok(Self { node, host, secrets, found_until, permitted_by_operator, peers, standings })
     }
@@ -77,22 +78,32 @@ impl<'a> Seat<'a> {
     }
 
     pub fn ask_each(&self, hosts: &[Host], store: Store) -> Vec<(Host, Option<Peer>)> {
-        thread::scope(|scope| {
-            let ask = |host| scope.spawn(move || self.ask(host, store));
-            let asking: Vec<_> = hosts.iter().map(ask).collect();
-            let answers = asking.into_iter().map(|thread| thread.join().ok().flatten());
-            hosts.iter().cloned().zip(answers).collect()
-        })
+        hosts.iter().cloned().zip(in_parallel(hosts, |host| self.ask(host, store))).collect()
     }
 
     fn ask(&self, host: &Host, store: Store) -> Option<Peer> {
         if *host == self.host {
             return self.as_peer(store);
         }
-        let address = (*host::resolve(host).first()?, remote::PORT).into();
-        let stream = TcpStream::connect_timeout(&address, Duration::from_secs(1)).ok()?;
         // Two names may lead to one machine, which must not count twice.
-        let peer: Option<Peer> = self.peers.ask(stream, &Request::Peer(store)).ok()?;
-        peer.filter(|peer| peer.seat == *host)
+        self.call::<Option<Peer>>(host, &Request::Peer(store))
+            .ok()?
+            .filter(|peer| peer.seat == *host)
     }
+
+    pub fn call<T: DeserializeOwned>(&self, host: &Host, request: &Request) -> Result<T> {
+        call(&self.peers, host, request)
+    }
+}
+
+pub fn call<T: DeserializeOwned>(client: &Client, host: &Host, request: &Request) -> Result<T> {
+    let address = (*host::resolve(host).first().context("no such name")?, remote::PORT).into();
+    client.ask(TcpStream::connect_timeout(&address, Duration::from_secs(1))?, request)
+}
+
+pub fn in_parallel<T: Send>(hosts: &[Host], ask: impl Fn(&Host) -> T + Sync) -> Vec<T> {
+    thread::scope(|scope| {
+        let asking: Vec<_> = hosts.iter().map(|host| scope.spawn(|| ask(host))).collect();
+        asking.into_iter().map(|thread| thread.join().expect("a panic aborts")).collect()
+    })
 }

@@ -157,7 +157,7 @@ impl World {
         };
         if let Standing::Pinned(roll, stage) = &standing {
             let id = |nonce: Nonce| MemberId(u128::from_le_bytes(nonce.0) as u64);
-            let members = roll.0.iter().map(|founder| {
+            let members = roll.founders.iter().map(|founder| {
                 let (id, seat) = (id(founder.nonce), founder.seat.clone());
                 Member { id, seat, is_learner: false, answers: false }
             });
@@ -306,7 +306,7 @@ fn a_live_namesake_is_left_alone_and_a_dead_learner_is_not() {
     let removes = |seat: &Host, is_learner, answers, learner_is_overdue| {
         let members = [Member { id: MemberId(7), seat: seat.clone(), is_learner, answers }];
         let view = View { seat: &here, seats: &[], members: Some(&members), learner_is_overdue };
-        joining::decide(&Roll(Vec::new()), &Stage::Outside, &view)
+        joining::decide(&Roll::first(Vec::new()), &Stage::Outside, &view)
             == joining::Decision::Remove(MemberId(7))
     };
     assert!(removes(&here, false, false, false) && !removes(&here, false, true, true));

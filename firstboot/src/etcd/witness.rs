@@ -47,14 +47,21 @@ fn meets_usurper(seat: &Seat) -> bool {
     let Some(own) = seat.standing(Store::Main) else { return false };
     let answers = seat.ask_each(&seat.node.config.cluster.etcd, Store::Main);
     let mut rolls = answers.iter().filter_map(|(_, peer)| peer.as_ref()?.standing.roll());
-    rolls.any(|roll| Some(roll) != own.roll())
+    // One of another generation is for a restore to settle.
+    rolls.any(|roll| own.roll().is_some_and(|own| own != roll && own.generation == roll.generation))
 }
 
 fn find_voter(seat: &Seat, store: Store) -> Poll<Roll> {
     let hosts = &seat.node.config.cluster.etcd;
+    let own = seat.standing(store);
+    let generation = own.as_ref().and_then(Standing::roll).map(|roll| roll.generation);
     let mut peers = seat.ask_each(hosts, store).into_iter().filter_map(|(_, peer)| peer);
     let roll = peers.find_map(|peer| match peer.standing {
-        Standing::Pinned(roll, Stage::Voter) => Some(roll),
+        Standing::Pinned(roll, Stage::Voter)
+            if generation.is_none_or(|it| it == roll.generation) =>
+        {
+            Some(roll)
+        }
         _ => None,
     });
     roll.map_or_else(|| Poll::Pending(Awaited::Voter(hosts.clone()).to_string()), Poll::Ready)

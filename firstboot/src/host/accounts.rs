@@ -1,5 +1,6 @@
 //! Users and groups, through the image's own tools.
 
+use std::collections::BTreeMap;
 use std::io::Write;
 use std::process::{Command, Stdio};
 
@@ -9,6 +10,9 @@ use kimg_firstboot::config::yaml::Name;
 
 use super::files::install;
 use crate::system::{self, PRIVATE};
+
+/// The keys that each user was last given.
+const GIVEN_KEYS: &str = "/var/lib/kimg/ssh-keys.v1.json";
 
 pub fn add_groups(accounts: &Accounts) -> Result<()> {
     accounts.groups.keys().try_for_each(add_group)
@@ -27,7 +31,7 @@ fn add_group(name: &Name) -> Result<()> {
     system::run("groupadd", &["--force", name]).map(drop)
 }
 
-/// As with cloud-init, a user that exists is only given its password, rules and keys.
+/// As with cloud-init, a user that exists is only given its password and rules.
 pub fn add_user(user: &User) -> Result<()> {
     let entry = || system::run("getent", &["passwd", &user.name]);
     if entry().is_err() {
@@ -48,9 +52,6 @@ pub fn add_user(user: &User) -> Result<()> {
         // sudo skips a file with a dot in its name.
         let path = format!("/etc/sudoers.d/90-kimg-{}", user.name.replace('.', "+"));
         install(&path, rules.as_bytes(), 0o440, None)?;
-    }
-    if !user.ssh_authorized_keys.is_empty() {
-        authorise(user, entry()?.split(':').nth(5).context("it has no home")?)?;
     }
     Ok(())
 }
@@ -90,17 +91,43 @@ fn set_password(name: &Name, password: &Password) -> Result<()> {
     Ok(())
 }
 
-fn authorise(user: &User, home: &str) -> Result<()> {
-    let (folder, owner) = (format!("{home}/.ssh"), format!("{}:", user.name));
-    system::run("install", &["--directory", "--mode=700", "--owner", &user.name, &folder])?;
+/// Adds the keys that are new, and takes away those that are no longer given. Others stay.
+pub fn authorise_all(users: &[User]) -> Result<()> {
+    let keys_of = |user: &User| user.ssh_authorized_keys.iter().map(ToString::to_string).collect();
+    let holders = users.iter().filter(|user| !user.ssh_authorized_keys.is_empty());
+    let given: BTreeMap<String, Vec<String>> =
+        holders.map(|it| (it.name.to_string(), keys_of(it))).collect();
+    let before: BTreeMap<String, Vec<String>> = system::load(GIVEN_KEYS)?.unwrap_or_default();
+    if given == before {
+        return Ok(());
+    }
+    let outcomes: Vec<_> = Iterator::collect(before.keys().chain(given.keys()).map(|name| {
+        let [old, new] = [&before, &given].map(|keys| keys.get(name).map_or(&[][..], |it| it));
+        // A user who has been deleted has nothing left to take away.
+        authorise(name, old, new).or_else(|error| {
+            if new.is_empty() && home_of(name).is_err() { Ok(()) } else { Err(error) }
+        })
+    }));
+    outcomes.into_iter().collect::<Result<()>>()?;
+    system::write_durably(GIVEN_KEYS, serde_json::to_vec(&given)?, PRIVATE)
+}
+
+fn home_of(user: &str) -> Result<String> {
+    Ok(system::run("getent", &["passwd", user])?
+        .split(':')
+        .nth(5)
+        .context("it has no home")?
+        .into())
+}
+
+fn authorise(user: &str, old: &[String], new: &[String]) -> Result<()> {
+    let folder = format!("{}/.ssh", home_of(user)?);
+    system::run("install", &["--directory", "--mode=700", "--owner", user, &folder])?;
     let path = format!("{folder}/authorized_keys");
     let present = system::read_if_present(&path)?.unwrap_or_default();
     let present = String::from_utf8_lossy(&present);
-    let mut lines: Vec<&str> = present.lines().collect();
-    for key in &user.ssh_authorized_keys {
-        if !lines.contains(&&**key) {
-            lines.push(key);
-        }
-    }
-    install(&path, (lines.join("\n") + "\n").as_bytes(), PRIVATE, Some(&owner))
+    let others = present.lines().filter(|line| !old.iter().chain(new).any(|key| key == line));
+    let text: String =
+        others.chain(new.iter().map(String::as_str)).flat_map(|it| [it, "\n"]).collect();
+    install(&path, text.as_bytes(), PRIVATE, Some(&format!("{user}:")))
 }

@@ -60,6 +60,10 @@ pub fn default_name() -> Result<DnsName> {
     format!("node-{}", id.get(..8).context("/etc/machine-id is empty")?).parse()
 }
 
+pub fn boot_id() -> Result<String> {
+    Ok(fs_err::read_to_string("/proc/sys/kernel/random/boot_id")?.trim().into())
+}
+
 /// systemd-resolved answers for this name by itself, so `/etc/hosts` can stay the image's.
 fn set_name(name: &DnsName) -> Result<()> {
     nix::unistd::sethostname(name.as_str()).context("cannot set the host name")?;

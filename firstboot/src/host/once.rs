@@ -3,6 +3,7 @@
 use std::path::{Path, PathBuf};
 
 use anyhow::Result;
+use serde::Serialize;
 
 use super::digest;
 use crate::system::{self, PRIVATE};
@@ -28,6 +29,20 @@ impl Once {
     /// `work` must bear being repeated, and have its results on disk when it returns.
     pub fn run(&self, task: &str, work: impl FnOnce() -> Result<()>) -> Result<()> {
         self.remember(task, || work().map(|()| Vec::new())).map(drop)
+    }
+
+    /// The same, and again whenever `inputs` are not what they were the last time.
+    pub fn run_for(
+        &self,
+        task: &str,
+        inputs: &impl Serialize,
+        work: impl FnOnce() -> Result<()>,
+    ) -> Result<()> {
+        let inputs = digest(&serde_json::to_string(inputs)?);
+        if system::read_if_present(self.path(task))?.is_some_and(|last| last != inputs) {
+            system::remove(self.path(task))?;
+        }
+        self.remember(task, || work().map(|()| inputs)).map(drop)
     }
 
     /// What `find` returned the first time.

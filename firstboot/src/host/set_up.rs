@@ -40,13 +40,15 @@ pub fn set_up(step: &Step, metadata: &Metadata, name: &DnsName) -> Result<()> {
     }
 
     volumes::mount_all(step, &config.volumes)?;
-    report("groups", once.run("groups", || accounts::add_groups(&config.accounts)));
+    let groups = &config.accounts.groups;
+    report("groups", once.run_for("groups", groups, || accounts::add_groups(&config.accounts)));
     let users = config.accounts.users(&instance.keys);
     for user in &users {
-        let added = once.run(&format!("user-{}", user.name), || accounts::add_user(user));
+        let added = once.run_for(&format!("user-{}", user.name), user, || accounts::add_user(user));
         report(&format!("adding the user {}", user.name), added);
     }
-    report("groups", once.run("members", || accounts::add_members(&config.accounts)));
+    report("groups", once.run_for("members", groups, || accounts::add_members(&config.accounts)));
+    report("giving SSH keys", accounts::authorise_all(&users));
     let write_files = |deferred| {
         for (index, file) in config.files.iter().enumerate().filter(|(_, it)| it.defer == deferred)
         {

@@ -28,7 +28,7 @@ pub fn client() -> ConfigBuilder<AgentScope> {
     ureq::Agent::config_builder().proxy(None).http_status_as_error(false).timeout_global(timeout)
 }
 
-/// The objects of one kind, by name.
+/// The objects of one kind, by `NAME` or `NAMESPACE/NAME`.
 pub type Objects<T> = BTreeMap<String, T>;
 
 pub enum Credentials<'a> {
@@ -123,6 +123,13 @@ impl Api {
         }
     }
 
+    /// For the operator, who is given the status code and the object as they come.
+    pub fn relay(&self, method: &str, path: &str, object: &Value) -> Result<(u16, Value)> {
+        let body = if object.is_null() { String::new() } else { object.to_string() };
+        let (status, text) = self.send(method, path, &body)?;
+        Ok((status.as_u16(), serde_json::from_str(&text).unwrap_or(text.into())))
+    }
+
     pub fn delete(&self, path: &str) -> Result<()> {
         match self.send("DELETE", path, "")? {
             (StatusCode::NOT_FOUND, _) => Ok(()),
@@ -150,7 +157,7 @@ impl Api {
 
     /// Gives the objects, and the version from which to watch them.
     pub fn list<T: DeserializeOwned>(&self, path: &str) -> Result<(Objects<T>, String)> {
-        let list: List<T> = serde_json::from_reader(self.stream(path, self.timeout)?)?;
+        let list: List<T> = serde_json::from_reader(self.stream("GET", path, self.timeout)?)?;
         let objects = list.items.into_iter().map(|Named(name, object)| (name, object));
         Ok((objects.collect(), list.metadata.resource_version))
     }
@@ -165,7 +172,8 @@ impl Api {
         react(&objects)?;
         let separator = if path.contains('?') { '&' } else { '?' };
         let query = format!("watch=1&resourceVersion={version}&timeoutSeconds={}", WATCH.as_secs());
-        for line in self.stream(&format!("{path}{separator}{query}"), WATCH + self.timeout)?.lines()
+        for line in
+            self.stream("GET", &format!("{path}{separator}{query}"), WATCH + self.timeout)?.lines()
         {
             let mut event: Value = serde_json::from_str(&line?)?;
             let Named(name, object) = Named::try_from(event["object"].take())?;
@@ -181,8 +189,13 @@ impl Api {
         Ok(())
     }
 
-    fn stream(&self, path: &str, timeout: Duration) -> Result<impl BufRead + use<>> {
-        let response = self.call("GET", path, "", timeout)?;
+    pub fn stream(
+        &self,
+        method: &str,
+        path: &str,
+        timeout: Duration,
+    ) -> Result<impl BufRead + use<>> {
+        let response = self.call(method, path, if method == "GET" { "" } else { "{}" }, timeout)?;
         ensure!(response.status().is_success(), "cannot get {path}: {}", response.status());
         Ok(BufReader::new(response.into_body().into_reader()))
     }
@@ -203,7 +216,11 @@ impl Api {
         if let Some(token) = &self.token {
             request = request.header("Authorization", format!("Bearer {}", token.text()));
         }
-        let kind = if method == "PATCH" { APPLY_PATCH } else { "application/json" };
+        let kind = match method {
+            "PATCH" if path.contains("fieldManager=") => "application/apply-patch+yaml",
+            "PATCH" => "application/merge-patch+json",
+            _ => "application/json",
+        };
         let request = request.header("Content-Type", kind).body(body)?;
         let request = self.client.configure_request(request).timeout_global(Some(timeout));
         self.client.run(request.build()).context("the server does not answer")
@@ -232,12 +249,12 @@ impl<T: DeserializeOwned> TryFrom<Value> for Named<T> {
     type Error = anyhow::Error;
 
     fn try_from(object: Value) -> Result<Self> {
-        let name = object["metadata"]["name"].as_str().context("the watch has expired")?.into();
+        let name = object["metadata"]["name"].as_str().context("the watch has expired")?;
+        let namespace = object["metadata"]["namespace"].as_str();
+        let name = namespace.map_or(name.into(), |namespace| format!("{namespace}/{name}"));
         Ok(Self(name, serde_json::from_value(object)?))
     }
 }
-
-const APPLY_PATCH: &str = "application/apply-patch+yaml";
 
 /// Of control planes that create one Service together, all but the first find its address taken,
 /// and are told that their object is invalid.

@@ -153,7 +153,7 @@ impl Approver<'_> {
             || host == "localhost"
             || host.parse().is_ok_and(is_inner)
             || shared_api_hosts(self.cluster).iter().any(|it| it == host)
-            || self.roll.0.iter().any(|founder| founder.name.as_str() == host)
+            || self.roll.founders.iter().any(|founder| founder.name.as_str() == host)
             || control_planes.any(|(name, node)| name == host || node.has_address(host))
     }
 }
@@ -202,7 +202,11 @@ mod tests {
             username: format!("system:{user}"),
         };
         let csr = Csr { spec, status: Status::default() };
-        Approver { cluster, roll: Roll(vec![founder]) }.judge(&csr, &nodes, &["claimed".into()])
+        Approver { cluster, roll: Roll::first(vec![founder]) }.judge(
+            &csr,
+            &nodes,
+            &["claimed".into()],
+        )
     }
 
     fn is_denied(user: &str, name: &str, hosts: &[&str]) -> bool {

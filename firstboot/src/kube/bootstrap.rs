@@ -3,42 +3,53 @@
 use std::path::Path;
 
 use anyhow::Result;
-use kimg_firstboot::config::{Component, Invitation, JoinToken};
+use kimg_firstboot::config::{Component, Invitation, Keys};
 use serde_json::json;
+use time::format_description::well_known::Rfc3339;
 use time::{Duration, OffsetDateTime};
 
 use super::api::{Api, Credentials};
 use super::{Server, approval, balancer};
 use crate::plan::Node;
 use crate::step::Poll;
-use crate::{services, system};
+use crate::{certificates, services, system};
 
 /// The kubelet keeps and renews these. Each holds a certificate and its key.
 pub const CLIENT_CERTIFICATE: &str = "/var/lib/kubelet/pki/kubelet-client-current.pem";
 const SERVING_CERTIFICATE: &str = "/var/lib/kubelet/pki/kubelet-server-current.pem";
+pub const CERTIFICATES: [&str; 2] = [CLIENT_CERTIFICATE, SERVING_CERTIFICATE];
 
 /// Less than any error of a time zone, and more than an unsynchronised clock's drift.
 const MAX_CLOCK_DIFFERENCE: Duration = Duration::minutes(20);
 
-/// Makes the API accept the token.
-pub fn offer(api: &Api, token: &JoinToken) -> Result<()> {
-    let (id, secret) = token.halves();
-    let object = json!({
-        "apiVersion": "v1",
-        "kind": "Secret",
-        "type": "bootstrap.kubernetes.io/token",
-        "metadata": { "name": format!("bootstrap-token-{id}"), "namespace": "kube-system" },
-        "stringData":
-            { "token-id": id, "token-secret": secret, "usage-bootstrap-authentication": "true" },
-    });
-    api.apply(&object).map(drop)
+/// Makes the API accept the token, and each earlier one until its time.
+pub fn offer(api: &Api, keys: &Keys) -> Result<()> {
+    let former = keys.former_tokens.iter().map(|it| (&it.token, Some(it.until)));
+    for (token, until) in former.chain([(&keys.join_token, None)]) {
+        let (id, secret) = token.halves();
+        let mut data = json!({ "token-id": id, "token-secret": secret, "usage-bootstrap-authentication": "true" });
+        if let Some(until) = until {
+            data["expiration"] = until.format(&Rfc3339)?.into();
+        }
+        api.apply(&json!({
+            "apiVersion": "v1",
+            "kind": "Secret",
+            "type": "bootstrap.kubernetes.io/token",
+            "metadata": { "name": format!("bootstrap-token-{id}"), "namespace": "kube-system" },
+            "stringData": data,
+        }))?;
+    }
+    Ok(())
+}
+
+pub fn connect(invitation: &Invitation) -> Result<Api> {
+    let token = Credentials::Token(&invitation.join_token);
+    Api::new(format!("https://{}", balancer::ADDRESS), &invitation.ca, token)
 }
 
 /// Whether to join now. A certificate or a heartbeat from a clock that is later set back would
 /// be of no use until the clock had caught up again.
-pub fn is_welcome(invitation: &Invitation) -> Result<Poll<()>> {
-    let token = Credentials::Token(&invitation.join_token);
-    let api = Api::new(format!("https://{}", balancer::ADDRESS), &invitation.ca, token)?;
+pub fn is_welcome(api: &Api) -> Result<Poll<()>> {
     Ok(match api.get(&format!("{}?limit=1", approval::PATH)).and_then(|_| api.time()) {
         Ok(theirs) => agreement(OffsetDateTime::now_utc() - theirs),
         Err(error) => Poll::Pending(format!("the API to accept the join token ({error:#})")),
@@ -64,18 +75,21 @@ pub fn replace_premature_certificates(node: &Node) -> Result<()> {
     if is_premature(OffsetDateTime::now_utc()) && is_premature(api()?.time()?) {
         eprintln!("the kubelet's certificates are from the future, so it asks for new ones");
         services::stop(Component::Kubelet)?;
-        [SERVING_CERTIFICATE, CLIENT_CERTIFICATE].into_iter().try_for_each(system::remove)?;
+        CERTIFICATES.into_iter().try_for_each(system::remove)?;
         services::start(&[Component::Kubelet])?;
         services::restart_if_running(&[Component::KubeProxy])?;
     }
     Ok(())
 }
 
-/// Also removes what a power cut left empty, which the kubelet would refuse to start with.
+/// Also removes what a power cut left empty, which the kubelet would refuse to start with, and
+/// what ended while the node was off.
 pub fn has_certificate() -> Result<bool> {
-    for path in [CLIENT_CERTIFICATE, SERVING_CERTIFICATE] {
+    for path in CERTIFICATES {
         let is_whole = |pem: Vec<u8>| pem.trim_ascii_end().ends_with(b"PRIVATE KEY-----");
-        if system::read_if_present(path)?.is_some_and(|pem| !is_whole(pem)) {
+        let has_ended =
+            certificates::end_of(path).is_some_and(|end| end < OffsetDateTime::now_utc());
+        if has_ended || system::read_if_present(path)?.is_some_and(|pem| !is_whole(pem)) {
             fs_err::remove_file(path)?;
         }
     }

@@ -1,14 +1,37 @@
 //! containerd, and where it looks for images.
 
+use std::collections::BTreeMap;
+
+use anyhow::Result;
 use base64::prelude::{BASE64_STANDARD, Engine};
 use kimg_firstboot::config::{Component, EVERY_REGISTRY, Mirror, NodeConfig, Registry, Settings};
 
 use crate::plan::Content::{PrivateTemplate, Public};
 use crate::plan::Plan;
-use crate::registry;
+use crate::registry::{self, BakedImages};
+use crate::services;
+use crate::system::{self, PUBLIC};
 
 const HOSTS: &str = "/etc/containerd/certs.d";
 const CAPABILITIES: &str = r#"capabilities = ["pull", "resolve"]"#;
+
+const LAST_BAKED: &str = "/var/lib/kimg/baked.v1.json";
+
+/// Of registries that the settings no longer list.
+pub fn remove_stale_hosts(cluster: &Settings) -> Result<()> {
+    for folder in fs_err::read_dir(HOSTS)? {
+        let folder = folder?;
+        let name = folder.file_name().to_string_lossy().into_owned();
+        let text = std::fs::read_to_string(folder.path().join("hosts.toml")).unwrap_or_default();
+        if text.contains(registry::ADDRESS)
+            && name != "_default"
+            && !cluster.registries.contains_key(&name)
+        {
+            system::remove_folder(folder.path())?;
+        }
+    }
+    Ok(())
+}
 
 pub fn plan(plan: &mut Plan, config: &NodeConfig) {
     let cluster = &config.cluster;
@@ -25,6 +48,25 @@ pub fn plan(plan: &mut Plan, config: &NodeConfig) {
     let command = plan.command(Component::Containerd).flag("config", file);
     if let Some(proxy) = &cluster.proxy {
         command.environment = proxy.environment(cluster);
+    }
+}
+
+/// containerd would go on using what a tag meant in the node's last image.
+pub fn forget_moved_tags(images: &BakedImages) -> Result<()> {
+    // Without it, there is only less to forget.
+    let mut known: BTreeMap<String, String> =
+        system::load(LAST_BAKED).ok().flatten().unwrap_or_default();
+    let before = known.clone();
+    for (name, digest) in images.tags() {
+        if known.insert(name.into(), digest.into()).is_some_and(|last| last != digest) {
+            services::start_and_wait(Component::Containerd)?;
+            system::run("ctr", &["--namespace=k8s.io", "images", "remove", name])?;
+        }
+    }
+    if known == before {
+        Ok(())
+    } else {
+        system::write(LAST_BAKED, serde_json::to_vec(&known)?, PUBLIC)
     }
 }
 

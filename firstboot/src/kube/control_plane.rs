@@ -2,11 +2,12 @@
 
 use anyhow::Result;
 use base64::prelude::{BASE64_STANDARD, Engine};
-use kimg_firstboot::config::{API_PORT, Component, Secrets, Settings};
+use kimg_firstboot::config::{API_PORT, Component, Secrets, Settings, Span};
 use kimg_firstboot::kubeconfig::ADMINS;
 use kimg_firstboot::pki::{Key, Subject};
 use kimg_firstboot::standing::Store;
 use serde_json::json;
+use time::Duration;
 
 use super::{Server, kubeconfig, plan_client};
 use crate::etcd;
@@ -21,7 +22,7 @@ pub fn plan(plan: &mut Plan, node: &Node, secrets: &Secrets) {
         let certificate = ca.of(secrets).certificate.pem();
         plan.file(ca.files().certificate, Public(certificate.into()));
     }
-    let signing_key = secrets.service_account_key.pem();
+    let signing_key = secrets.keys.service_account[0].pem();
     let signing_key = plan.file(format!("{PKI}/sa.key"), Private(signing_key.into()));
     api_server(plan, node, secrets, &signing_key);
     audit(plan, &node.config.cluster);
@@ -31,7 +32,8 @@ pub fn plan(plan: &mut Plan, node: &Node, secrets: &Secrets) {
 
 pub fn write_admin_kubeconfig(node: &Node) -> Result<()> {
     let admin = Subject::client("admin").in_group(ADMINS);
-    let admin = node.issue(Ca::Kubernetes, &admin, Key::generate()?)?;
+    let admin =
+        node.issue(Ca::Kubernetes, &admin, Key::generate()?, node.certificate_lifetime())?;
     let text = kubeconfig(node, Server::Any).embedding("admin", &admin);
     system::write("/etc/kubernetes/admin.conf", text, PRIVATE)
 }
@@ -41,12 +43,15 @@ fn api_server(plan: &mut Plan, node: &Node, secrets: &Secrets, signing_key: &str
     let hosts = [node.own_hosts(), shared_api_hosts(cluster)].concat();
     let serving = Subject::server("kube-apiserver", hosts);
     let serving = plan.certificate("apiserver", Ca::Kubernetes, serving);
-    let mut client = |name, ca, user| plan.certificate(name, ca, Subject::client(user));
-    let to_etcd = client("apiserver-etcd-client", Ca::Etcd, "kube-apiserver-etcd-client");
+    let to_etcd = Subject::client("kube-apiserver-etcd-client");
+    let to_etcd = plan.certificate("apiserver-etcd-client", Ca::Etcd, to_etcd);
+    // The API server looks for new ones of these only every five minutes.
+    let mut client =
+        |name, ca, user| plan.lasting_certificate(name, ca, Subject::client(user), Duration::HOUR);
     let to_kubelet =
         client("apiserver-kubelet-client", Ca::Kubernetes, "kube-apiserver-kubelet-client");
     let to_extensions = client(FRONT_PROXY_CLIENT, Ca::FrontProxy, FRONT_PROXY_CLIENT);
-    let verifying_key = Public(secrets.service_account_key.public_pem());
+    let verifying_key = Public(secrets.keys.service_account.iter().map(Key::public_pem).collect());
     let verifying_key = plan.file(format!("{PKI}/sa.pub"), verifying_key);
     let encryption = plan.file("/etc/kubernetes/encryption.json", Private(encryption(secrets)));
     let authentication =
@@ -135,7 +140,7 @@ fn audit(plan: &mut Plan, cluster: &Settings) {
 }
 
 fn encryption(secrets: &Secrets) -> String {
-    let keys = secrets.encryption_keys.iter();
+    let keys = secrets.keys.encryption.iter();
     let keys =
         keys.map(|key| json!({"name": key.name, "secret": BASE64_STANDARD.encode(key.secret)}));
     let provider = json!({ "secretbox": { "keys": keys.collect::<Vec<_>>() } });
@@ -162,6 +167,11 @@ fn controller_manager(plan: &mut Plan, node: &Node, secrets: &Secrets, signing_k
         .flag("root-ca-file", &ca.certificate)
         .flag("cluster-signing-cert-file", &ca.certificate)
         .flag("cluster-signing-key-file", &ca.key)
+        // These are dated back by five minutes, and kubelets renew them by their whole span.
+        .flag(
+            "cluster-signing-duration",
+            format!("{}s", cluster.certificate_lifetime.max(Span::HOUR).0),
+        )
         .flag("service-account-private-key-file", signing_key)
         .flag("use-service-account-credentials", true)
         .flag("flex-volume-plugin-dir", "/var/lib/kubelet/volumeplugins")

@@ -4,7 +4,7 @@ pub mod api;
 pub mod approval;
 pub mod balancer;
 pub mod bootstrap;
-mod containerd;
+pub mod containerd;
 pub mod control_plane;
 mod csr;
 pub mod floating;
@@ -16,7 +16,7 @@ use std::time::Duration;
 
 use anyhow::Result;
 use kimg_firstboot::kubeconfig::Kubeconfig;
-use kimg_firstboot::pki::{Key, Subject};
+use kimg_firstboot::pki::Subject;
 use serde::de::DeserializeOwned;
 
 use self::api::{Api, Credentials, Objects};
@@ -44,7 +44,7 @@ pub fn connect(node: &Node) -> Result<Api> {
     let (server, credentials) = match node.config.role.secrets() {
         Some(_) => {
             let agent = Subject::client("kimg:agent").in_group("system:masters");
-            let agent = node.issue(Ca::Kubernetes, &agent, Key::generate()?)?;
+            let agent = node.own_identity(Ca::Kubernetes, &agent)?;
             (Server::Own, Credentials::of(&agent))
         }
         None => {
@@ -86,6 +86,6 @@ fn plan_client(
     subject: Subject,
 ) -> String {
     let pair = plan.certificate(&format!("{name}-client"), Ca::Kubernetes, subject);
-    let text = kubeconfig(node, server).referring(name, &pair.certificate, &pair.key);
+    let text = kubeconfig(node, server).renewing(name, &pair.certificate, &pair.key);
     plan.file(format!("/etc/kubernetes/{name}.conf"), Content::Private(text))
 }

@@ -1,8 +1,9 @@
 //! The objects that the agent keeps in the cluster, and those it waits for.
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use kimg_firstboot::config::Family;
 use serde::Deserialize;
+use serde::de::IgnoredAny;
 use serde_json::{Value, json};
 
 use super::api::Api;
@@ -98,6 +99,17 @@ pub fn node_status(api: &Api, node: &Node, boot_id: &str, must_be_ready: bool) -
         Some(ready) => Poll::Pending(format!("the node to be Ready ({})", ready.message)),
         None => Poll::Pending("the kubelet to report".into()),
     }
+}
+
+/// The API server stores an unchanged object again if an older key encrypts it. Gives their number.
+pub fn rewrite_secrets(api: &Api) -> Result<usize> {
+    let (secrets, _) = api.list::<IgnoredAny>("/api/v1/secrets")?;
+    for name in secrets.keys() {
+        let path = format!("/api/v1/namespaces/{}", name.replacen('/', "/secrets/", 1));
+        let (status, reply) = api.relay("PATCH", &path, &json!({}))?;
+        ensure!([200, 404].contains(&status), "cannot rewrite {name}: {}", reply["message"]);
+    }
+    Ok(secrets.len())
 }
 
 /// Whether the controller manager has made what a first pod needs.

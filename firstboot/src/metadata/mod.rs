@@ -16,14 +16,14 @@ use anyhow::{Context, Result, bail};
 use kimg_firstboot::config::network::Network;
 use kimg_firstboot::config::user_data::{Surroundings, UserData};
 use kimg_firstboot::config::yaml::member;
-use kimg_firstboot::config::{DnsName, Refusal};
+use kimg_firstboot::config::{CloudConfigText, DnsName, NodeConfig, Refusal};
 use kimg_firstboot::pki::random;
 use serde_json::{Value, json};
 
 use crate::host;
 use crate::step::Step;
-pub use detect::Platform;
-use detect::{Clues, Datasource, INSTALLED_SETTING, Place};
+use detect::{Clues, Datasource, Place};
+pub use detect::{INSTALLED_SETTING, Platform};
 pub use platforms::Instance;
 use source::{Answers, Live, Source};
 
@@ -67,14 +67,14 @@ pub fn setting_for_disk(wipe: Option<&str>) -> Option<(&'static str, String)> {
 fn ask(step: &Step, has_copy: bool) -> Result<Metadata> {
     let mut live = Live::open(step, has_copy)?;
     let datasource = live.answers.datasource.clone();
-    let metadata = Metadata::read(&datasource, &mut live, host::network::apply);
+    let metadata = Metadata::read(&datasource, &mut live, None, host::network::apply);
     let metadata = metadata.context("the metadata cannot be used, so nothing was changed")?;
     live.answers.save()?;
     Ok(Metadata { service: live.answers.addresses, ..metadata })
 }
 
 fn recall(mut saved: Answers) -> Result<Metadata> {
-    let metadata = Metadata::read(&saved.datasource.clone(), &mut saved, |_| Ok(()))?;
+    let metadata = Metadata::read(&saved.datasource.clone(), &mut saved, None, |_| Ok(()))?;
     Ok(Metadata { service: saved.addresses, ..metadata })
 }
 
@@ -83,6 +83,7 @@ impl Metadata {
     fn read(
         datasource: &Datasource,
         source: &mut dyn Source,
+        newer: Option<Vec<CloudConfigText>>,
         connect: fn(&Network) -> Result<()>,
     ) -> Result<Self> {
         let offer = platforms::read(datasource, source)?;
@@ -95,10 +96,21 @@ impl Metadata {
         let mut machine = Machine { source, variables, network: Some(&network), connect };
         let [user_data, vendor_data] =
             [offer.user_data, offer.vendor_data].map(Option::unwrap_or_default);
-        let user_data =
-            UserData::resolve(&user_data, &vendor_data, None, &mut machine).context("user-data")?;
+        let user_data = UserData::resolve(&user_data, &vendor_data, newer, &mut machine)
+            .context("user-data")?;
         let (service, place) = (Vec::new(), datasource.place.clone());
         Ok(Self { platform, instance, user_data, network, service, place })
+    }
+
+    /// Takes from the config's cloud-config what can change on a machine that has been set up.
+    pub fn follow(&mut self, config: &NodeConfig) -> Result<()> {
+        let given = self.user_data.kimg.as_ref().map(NodeConfig::cloud_configs);
+        let newer = Some(config.cloud_configs());
+        if let Some(mut saved) = Answers::load()?.filter(|_| given != newer) {
+            let newer = Self::read(&saved.datasource.clone(), &mut saved, newer, |_| Ok(()))?;
+            self.user_data.cloud_config.take_live_keys(newer.user_data.cloud_config);
+        }
+        Ok(())
     }
 
     /// Asks a cloud's service for what must not be kept, such as credentials.

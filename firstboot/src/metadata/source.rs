@@ -6,10 +6,10 @@ use std::net::SocketAddr;
 use std::path::Path;
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, anyhow, ensure};
+use anyhow::{Context, Result, ensure};
 use base64::prelude::{BASE64_STANDARD, Engine};
+use kimg_firstboot::config::Version;
 use kimg_firstboot::config::user_data::MAX_UNPACKED;
-use kimg_firstboot::config::{Version, redact};
 use kimg_firstboot::layout::{CLAIM_HEADER, PROGRESS_FILE};
 use serde::{Deserialize, Serialize};
 
@@ -54,8 +54,7 @@ pub struct Answers {
 
 impl Answers {
     pub fn load() -> Result<Option<Self>> {
-        let saved = system::read_if_present(SAVED)?.map(|json| serde_json::from_slice(&json));
-        saved.transpose().map_err(|error| anyhow!("{SAVED}: {}", redact(&error.to_string())))
+        system::load(SAVED)
     }
 
     pub fn save(&self) -> Result<()> {

@@ -43,6 +43,12 @@ pub struct Commands {
 }
 
 impl CloudConfig {
+    /// Those that `kimg cluster apply` changes. The rest take effect only at a node's first boot.
+    pub fn take_live_keys(&mut self, newer: Self) {
+        (self.accounts, self.time_servers, self.ca_certs) =
+            (newer.accounts, newer.time_servers, newer.ca_certs);
+    }
+
     pub fn read(root: &Field) -> Result<(Self, Commands)> {
         let hostname: Option<DnsName> = root.take("hostname")?;
         let dotted = hostname.clone().filter(|name| name.as_str().contains('.'));

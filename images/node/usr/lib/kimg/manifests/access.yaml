@@ -28,3 +28,18 @@ metadata: { name: "kimg:node-routing" }
 roleRef: { apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: "system:node-proxier" }
 subjects:
   - { apiGroup: rbac.authorization.k8s.io, kind: Group, name: "system:nodes" }
+---
+# A worker takes the cluster's current settings from here. Its user-data holds as much.
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata: { name: "kimg:edition", namespace: kube-system }
+rules:
+  - { apiGroups: [""], resources: [secrets], resourceNames: [kimg-edition], verbs: [get] }
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: RoleBinding
+metadata: { name: "kimg:edition", namespace: kube-system }
+roleRef: { apiGroup: rbac.authorization.k8s.io, kind: Role, name: "kimg:edition" }
+subjects:
+  - { apiGroup: rbac.authorization.k8s.io, kind: Group, name: "system:bootstrappers" }
+  - { apiGroup: rbac.authorization.k8s.io, kind: Group, name: "system:nodes" }

@@ -1,0 +1,109 @@
+//! `kimg cluster apply`: rolls a changed cluster file through the nodes.
+
+mod difference;
+mod marks;
+mod revision;
+
+use std::path::Path;
+
+use anyhow::{Context, Result, ensure};
+use kimg_firstboot::config::{Edition, Host, RoleName, Settings};
+
+use super::roll::{self, UPWARDS};
+use super::session::Session;
+use super::survey::{self, Member};
+use super::{configure, node_config, printable, quorum};
+use crate::problem::Problem;
+use crate::progress;
+
+pub fn run(session: &Session, file: &Path, args: &configure::Args) -> Result<()> {
+    let agents = session.agents;
+    ensure!(
+        agents.is_heard,
+        Problem::new("no control plane answers").hint("see `kimg cluster status`")
+    );
+    let (old, members) = (&agents.current, survey::of_all(agents, &[]));
+    let settings = Settings {
+        revision: old.settings.revision,
+        cni: agents.wanted.cni.or(old.settings.cni),
+        ..agents.wanted.for_pools(|_| true)
+    };
+    let mut new = Edition {
+        passwords: node_config::passwords(&settings, RoleName::ControlPlane)?,
+        settings,
+        ..old.clone()
+    };
+    let (mut lines, is_same) = (difference::lines(&old.settings, &new.settings)?, new == *old);
+    lines.extend((new.passwords != old.passwords).then(|| "~ a password".into()));
+    new.settings.revision =
+        revision::decide(agents.wanted.revision, old.settings.revision, is_same)?;
+    check(&members, &old.settings, &new.settings)?;
+
+    let due = members.iter().filter(|it| configure::lacking(it, &new).is_some());
+    let due = survey::names(due.filter(|it| !departs(&it.host, &old.settings, &new.settings)));
+    let plan: String = lines.iter().map(|line| printable(line) + "\n").collect();
+    let plan = format!("{plan}give revision {} to: {due}", new.settings.revision);
+    if (session.consent.dry_run || !due.is_empty()) && !session.consent.to(&plan)? {
+        return Ok(());
+    }
+    // Before any node has it, or this copy would look stale to the next run.
+    if new.settings.revision != agents.wanted.revision {
+        revision::record(file, new.settings.revision)?;
+        progress::note(format_args!(
+            "{} is now at revision {}: commit it",
+            file.display(),
+            new.settings.revision
+        ));
+    }
+    for reason in difference::outdates_user_data(&old.settings, &new.settings) {
+        progress::note(format_args!("note: replace stored user-data: {reason}"));
+    }
+    marks::update_all(session, &old.settings, &new.settings)?;
+    args.roll(session, &UPWARDS, &new)?;
+    configure::publish(session, &new)?;
+
+    let members = survey::of_all(agents, &[]);
+    // A seat with no Node and no member is one that has yet to be filled.
+    let voters = quorum::voters(&members);
+    roll::check_end(&members, |it| match &it.status {
+        Ok(_) => configure::lacking(it, &new).map(|_| "it lacks the change".into()),
+        Err(_) => it.trouble().filter(|_| it.node.is_some() || voters.contains(&it.host)),
+    })?;
+    progress::note(format_args!("every node has revision {}", new.settings.revision));
+    Ok(())
+}
+
+fn departs(host: &Host, old: &Settings, new: &Settings) -> bool {
+    let lists = |it: &Settings| it.control_plane.contains(host) || it.etcd.contains(host);
+    lists(old) && !lists(new)
+}
+
+fn check(members: &[Member], old: &Settings, new: &Settings) -> Result<()> {
+    old.check_change(new).with_context(|| {
+        Problem::new("nothing was applied").hint("put that back, or make a new cluster")
+    })?;
+    let voters = quorum::voters(members);
+    for member in members.iter().filter(|it| !it.is_retired()) {
+        let is_there = member.node.is_some() || voters.contains(&member.host);
+        let unlisted =
+            Problem::new(format!("{member} is in the cluster, and no longer in its file"));
+        let hint = format!("run `kimg cluster remove CLUSTER.toml {member}` first");
+        ensure!(!(is_there && departs(&member.host, old, new)), unlisted.hint(hint));
+        let Ok(status) = &member.status else { continue };
+        let is_roles = status.pool == member.role.as_str();
+        let orphan = Problem::new(format!(
+            "{member} is in the pool `{}`, which the file lacks",
+            status.pool
+        ));
+        ensure!(
+            is_roles || new.pools.contains_key(&status.pool),
+            orphan.hint("remove the pool's nodes first")
+        );
+        let is_promoted = member.role != RoleName::Worker
+            && !old.control_plane.contains(&member.host)
+            && !old.etcd.contains(&member.host);
+        let promoted = Problem::new(format!("{member} is a worker, and cannot change its role"));
+        ensure!(!is_promoted, promoted.hint("`kimg cluster reset` it first"));
+    }
+    Ok(())
+}

@@ -1,0 +1,145 @@
+//! `kimg cluster rotate`. Every API server accepts a new key before any uses it.
+
+use std::path::PathBuf;
+
+use anyhow::{Context, Result, ensure};
+use kimg_firstboot::config::{
+    Edition, EncryptionKey, FormerToken, JoinToken, Keys, RoleName, Secrets, Span,
+};
+use kimg_firstboot::pki::Key;
+use kimg_firstboot::remote::Request;
+use time::OffsetDateTime;
+
+use super::access::Cluster;
+use super::session::Session;
+use super::{configure, roll, secrets, survey};
+use crate::problem::Problem;
+use crate::progress;
+
+#[derive(Debug, clap::Args)]
+#[group(skip)]
+pub struct Args {
+    what: Secret,
+    /// How long the last join token still lets workers join
+    #[arg(long, value_name = "TIME", default_value = "1d")]
+    overlap: Span,
+    /// Make no new one, and stop accepting the earlier ones now
+    #[arg(long)]
+    retire: bool,
+    /// Write the new secrets here [default: over the secrets file]
+    #[arg(short, long, value_name = "FILE")]
+    output: Option<PathBuf>,
+    #[command(flatten)]
+    configure: configure::Args,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, clap::ValueEnum)]
+enum Secret {
+    JoinToken,
+    ServiceAccountKey,
+    EncryptionKey,
+}
+
+/// The generations that the keys go through, from the one that they are in.
+fn stages(keys: &Keys, args: &Args, now: OffsetDateTime) -> Result<Vec<Keys>> {
+    let in_two_steps = |introduced: Keys, promote: fn(&mut Keys)| {
+        vec![introduced.clone(), introduced.changed(promote)]
+    };
+    Ok(match (args.what, args.retire) {
+        (Secret::JoinToken, false) => vec![keys.changed(|keys| {
+            let token = std::mem::replace(&mut keys.join_token, JoinToken::generate());
+            keys.former_tokens.push(FormerToken { token, until: now + args.overlap.duration() });
+        })],
+        (Secret::JoinToken, true) => {
+            vec![keys.changed(|keys| {
+                keys.former_tokens.iter_mut().for_each(|it| it.until = it.until.min(now))
+            })]
+        }
+        (Secret::ServiceAccountKey, false) => {
+            let key = Key::generate()?;
+            in_two_steps(keys.changed(|it| it.service_account.push(key)), |it| {
+                it.service_account.rotate_right(1)
+            })
+        }
+        (Secret::ServiceAccountKey, true) => {
+            vec![keys.changed(|it| it.service_account.truncate(1))]
+        }
+        (Secret::EncryptionKey, false) => {
+            in_two_steps(keys.changed(|it| it.encryption.push(EncryptionKey::generate())), |it| {
+                it.encryption.rotate_right(1)
+            })
+        }
+        (Secret::EncryptionKey, true) => {
+            let cause = "earlier encryption keys stay, so that every backup can be read";
+            return Err(Problem::new(cause)
+                .hint("leave out --retire: a rotation encrypts all anew")
+                .into());
+        }
+    })
+}
+
+pub fn run(session: &Session, cluster: &Cluster, secrets: &Secrets, args: &Args) -> Result<()> {
+    let agents = session.agents;
+    let output = args.output.clone().or(secrets::file_in_use(cluster)).with_context(|| {
+        Problem::new("the secrets do not come from a file that kimg could update")
+            .hint("give -o FILE")
+    })?;
+    ensure!(
+        agents.is_heard,
+        Problem::new("no control plane answers").hint("see `kimg cluster status`")
+    );
+    let keys = agents.current.keys.clone().context("there are no keys")?;
+    let stages = stages(&keys, args, OffsetDateTime::now_utc().truncate_to_second())?;
+    let effect = if args.what == Secret::JoinToken {
+        "restart no component"
+    } else {
+        "restart each API server in turn"
+    };
+    if !session.consent.to(&format!("change the keys, {effect}, and write {}", output.display()))? {
+        return Ok(());
+    }
+
+    let mut edition = agents.current.clone();
+    // An interrupted run may have left some control planes a generation behind.
+    for keys in [keys].into_iter().chain(stages) {
+        secrets::replace(&output, &Secrets { keys: keys.clone(), ..secrets.clone() })?;
+        edition = Edition { keys: Some(keys), ..edition };
+        args.configure.roll(session, &[RoleName::ControlPlane], &edition)?;
+        check_end(session, RoleName::ControlPlane, &edition)?;
+    }
+    match args.what {
+        Secret::EncryptionKey => {
+            let count: usize =
+                agents.ask(&agents.cluster().control_plane[0], &Request::RewriteSecrets)?;
+            progress::note(format_args!("encrypted {count} Secrets anew"));
+        }
+        Secret::JoinToken if !args.retire => {
+            progress::note(format_args!(
+                "note: replace workers' stored user-data within {}",
+                args.overlap
+            ));
+            args.configure.roll(session, &[RoleName::Worker], &edition)?;
+            check_end(session, RoleName::Worker, &edition)?;
+        }
+        Secret::ServiceAccountKey if !args.retire => {
+            progress::note(
+                "note: the earlier keys still verify. Once pods have new tokens, in an hour, run this with --retire",
+            );
+        }
+        _ => {}
+    }
+    progress::note(format_args!(
+        "wrote {}: replace each other copy of the secrets",
+        output.display()
+    ));
+    Ok(())
+}
+
+/// A control plane that is cut off, and not merely off, could not read what the others then write.
+fn check_end(session: &Session, role: RoleName, edition: &Edition) -> Result<()> {
+    roll::check_end(&survey::of_all(session.agents, &[]), |it| match &it.status {
+        _ if it.role != role => None,
+        Ok(_) => configure::lacking(it, edition).map(|_| "it lacks the change".into()),
+        Err(_) => it.trouble().filter(|_| it.node.is_some()),
+    })
+}

@@ -1,0 +1,96 @@
+//! A control plane's backups. An old one is removed only once a newer one has been verified.
+
+mod bucket;
+
+use std::path::{Path, PathBuf};
+use std::sync::Mutex;
+use std::time::Duration;
+
+use anyhow::{Context, Result, ensure};
+use fs_err::File;
+use kimg_firstboot::{archive, sigv4};
+use time::OffsetDateTime;
+
+use crate::etcd::gateway::Gateway;
+use crate::etcd::seat::Seat;
+use crate::etcd::snapshot;
+use crate::{slots, system};
+
+const FOLDER: &str = "/var/lib/kimg/backups";
+const DRAFTS: &str = "/var/lib/kimg/backups/drafts";
+const SUFFIX: &str = "backup";
+
+/// What is left free for etcd, which needs 64 MB for each file of its log.
+const HEADROOM: u64 = 256 << 20;
+
+static TAKING: Mutex<()> = Mutex::new(());
+static TROUBLE: Mutex<Option<String>> = Mutex::new(None);
+
+/// The oldest comes first.
+fn all() -> Vec<(OffsetDateTime, PathBuf)> {
+    let paths = std::fs::read_dir(FOLDER).into_iter().flatten().flatten().map(|file| file.path());
+    let backups = paths.filter(|path| path.extension() == Some(SUFFIX.as_ref()));
+    let dated = |path: PathBuf| Some((path.metadata().ok()?.modified().ok()?.into(), path));
+    let mut backups: Vec<_> = backups.filter_map(dated).collect();
+    backups.sort();
+    backups
+}
+
+/// When the newest was taken, and why the last attempt failed.
+pub fn report() -> (Option<OffsetDateTime>, Option<String>) {
+    (all().pop().map(|(taken, _)| taken), TROUBLE.lock().unwrap().clone())
+}
+
+pub fn take(seat: &Seat) -> Result<PathBuf> {
+    let _taking = TAKING.lock().unwrap();
+    let outcome = write(seat);
+    system::remove_folder(DRAFTS)?;
+    let outcome = outcome.and_then(|path| {
+        let settings = &seat.node.config.cluster.backup;
+        let others = all().into_iter().rev().filter(|(_, other)| *other != path);
+        others.skip(usize::from(settings.keep) - 1).try_for_each(|(_, old)| system::remove(old))?;
+        let uploaded = settings.s3.iter().try_for_each(|it| bucket::upload(seat.node, it, &path));
+        uploaded.context("it is on the node, but did not reach the bucket").map(|()| path)
+    });
+    *TROUBLE.lock().unwrap() = outcome.as_ref().err().map(|error| format!("{error:#}"));
+    outcome
+}
+
+fn write(seat: &Seat) -> Result<PathBuf> {
+    let node = seat.node;
+    let secrets = node.config.role.secrets().context("only a control plane takes backups")?;
+    let gateway = Gateway::of_any_voter(seat)?;
+    system::remove_folder(DRAFTS)?;
+    system::private_folder(DRAFTS)?;
+    let space = nix::sys::statvfs::statvfs(DRAFTS)?;
+    let needed = 2 * gateway.status()?.bytes + HEADROOM;
+    let free = space.blocks_available() * space.fragment_size();
+    ensure!(
+        free > needed,
+        "the disk has {} MiB free, and a backup needs {}",
+        free >> 20,
+        needed >> 20
+    );
+
+    let (plain, sealed) = (format!("{DRAFTS}/snapshot"), format!("{DRAFTS}/sealed"));
+    gateway.save_snapshot(&mut File::create(&plain)?)?;
+    let facts = (snapshot::verify(&plain)?, slots::running()?.description);
+    let mut out = File::create(&sealed)?;
+    archive::seal(secrets, facts, &mut File::open(&plain)?, &mut out)?;
+    out.sync_all()?;
+    let (header, _) = archive::open(secrets, &mut File::open(&sealed)?, &mut std::io::sink())?;
+
+    let (cluster, taken) = (&node.config.cluster.name, sigv4::timestamp(header.taken));
+    let path = Path::new(FOLDER).join(format!("{cluster}-{taken}-{}.{SUFFIX}", node.name));
+    fs_err::rename(sealed, &path)?;
+    Ok(File::open(FOLDER)?.sync_all().map(|()| path)?)
+}
+
+/// Takes one if it is due, after a pause that also lets a new cluster settle.
+pub fn keep_to_schedule(seat: &Seat) -> Result<()> {
+    let every = seat.node.config.cluster.backup.every.duration();
+    std::thread::sleep((every / 2).min(Duration::from_secs(300)));
+    let (last, trouble) = report();
+    let is_due = last.is_none_or(|last| (OffsetDateTime::now_utc() - last).abs() >= every);
+    if is_due || trouble.is_some() { take(seat).map(drop) } else { Ok(()) }
+}

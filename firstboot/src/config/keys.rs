@@ -1,0 +1,90 @@
+//! The secrets that can be replaced in a live cluster.
+
+use std::fmt;
+
+use anyhow::Result;
+use serde::{Deserialize, Serialize};
+use time::OffsetDateTime;
+
+use super::JoinToken;
+use crate::pki::{Certificate, Key, random};
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Keys {
+    /// Counts their changes.
+    pub generation: u32,
+    pub join_token: JoinToken,
+    /// A worker that was off during a rotation still serves under one of these.
+    pub former_tokens: Vec<FormerToken>,
+    /// The first signs, and any of them verifies.
+    pub service_account: Vec<Key>,
+    /// The first encrypts Secrets at rest, and any of them decrypts.
+    pub encryption: Vec<EncryptionKey>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct FormerToken {
+    pub token: JoinToken,
+    /// Until then it still lets a worker join.
+    #[serde(with = "time::serde::rfc3339")]
+    pub until: OffsetDateTime,
+}
+
+#[derive(Clone, PartialEq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct EncryptionKey {
+    pub name: String,
+    #[serde(with = "hex")]
+    pub secret: [u8; 32],
+}
+
+impl EncryptionKey {
+    pub fn generate() -> Self {
+        Self { name: hex::encode(random::<4>()), secret: random() }
+    }
+}
+
+impl fmt::Debug for EncryptionKey {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        write!(f, "EncryptionKey({})", self.name)
+    }
+}
+
+impl Keys {
+    pub fn generate() -> Result<Self> {
+        Ok(Self {
+            generation: 1,
+            join_token: JoinToken::generate(),
+            former_tokens: Vec::new(),
+            service_account: vec![Key::generate()?],
+            encryption: vec![EncryptionKey::generate()],
+        })
+    }
+
+    /// The next generation.
+    pub fn changed(&self, change: impl FnOnce(&mut Self)) -> Self {
+        let mut next = Self { generation: self.generation + 1, ..self.clone() };
+        change(&mut next);
+        next
+    }
+
+    /// The newer of the two, able to decrypt whatever either could.
+    pub fn joined(self, other: Self) -> Self {
+        let (newer, older) =
+            if other.generation > self.generation { (other, self) } else { (self, other) };
+        let lacking = older.encryption.into_iter().filter(|key| !newer.encryption.contains(key));
+        let lacking: Vec<_> = lacking.collect();
+        if lacking.is_empty() {
+            newer
+        } else {
+            newer.changed(|keys| keys.encryption.extend(lacking))
+        }
+    }
+
+    pub fn worker_authorities(&self) -> Result<Vec<Certificate>> {
+        let former = self.former_tokens.iter().map(|former| &former.token);
+        former.chain([&self.join_token]).map(|token| Ok(token.authority()?.certificate)).collect()
+    }
+}

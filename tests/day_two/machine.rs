@@ -1,0 +1,53 @@
+//! Slots, under a real boot loader.
+
+use kimg_tests::node::Node;
+use kimg_tests::project::Project;
+use kimg_tests::{assert_has, attempt};
+
+use crate::images::{USER_DATA, assert_runs, recipe, upgrade_to};
+use crate::{keep, secret};
+
+/// Resets the machine, once, while the spare slot is being written.
+const POWER_CUT: &str = r#"
+runcmd:
+  - [systemd-run, sh, -c, 'until [ $(awk "{ print \$7 }" /sys/block/vda/vda3/stat) -gt 40000 ]; do sleep 0.2; done; echo b >/proc/sysrq-trigger']
+"#;
+
+#[test]
+#[ignore = "boots a virtual machine, many times"]
+fn slots_switch_and_whatever_fails_ends_on_the_last_good_one() {
+    let project = Project::with_shared_store(&recipe("old", ""));
+    project.write("user-data", [USER_DATA, POWER_CUT].concat());
+    let user_data = format!("--user-data={}", project.path("user-data").display());
+    let node = Node::machine(project.path("recipe.toml"), &[&user_data, "--accel=tcg"]);
+    let upgrade =
+        |recipe: &str, options: &str| attempt(&mut upgrade_to(&node, &project, recipe, options));
+    let slot = || {
+        node.operate("status --json").unwrap().split_once(r#""slot": ""#).unwrap().1[..1].to_owned()
+    };
+    keep(&node, "data");
+    assert_runs(&node, "cp1", "old");
+
+    let mut cut_off = upgrade_to(&node, &project, &recipe("new", ""), "--yes");
+    let cut_off = kimg_tests::Running::start(&mut cut_off);
+    node.await_in_log("kimg: ready: done", 2);
+    drop(cut_off);
+    assert_eq!(slot(), "a");
+
+    upgrade(&recipe("new", ""), "--yes --boot-timeout 20m").unwrap();
+    assert_eq!(slot(), "b");
+    assert_runs(&node, "cp1", "new");
+    node.operate("upgrade --rollback --yes --boot-timeout 20m").unwrap();
+    assert_eq!(slot(), "a");
+    assert_runs(&node, "cp1", "old");
+
+    for (fault, patience, logged) in [
+        ("kernel.cmdline = 'module_blacklist=dm_verity'", "20m", "dm-verity"),
+        ("services.mask = ['kubelet.service']", "5m", "kimg: etcd: done"),
+    ] {
+        let said = upgrade(&recipe("old", fault), &format!("--yes --boot-timeout {patience}"));
+        assert_has(&said.unwrap_err(), "and went back to");
+        assert_has(&node.operate("logs cp1 --failed").unwrap(), logged);
+        assert_eq!((slot(), secret(&node, "data")), ("a".into(), "plain-data".into()));
+    }
+}
