@@ -59,8 +59,7 @@ fn a_real_api_server_and_real_plugins_accept_what_is_made_for_it() {
     };
     assert_eq!(["cp1", "w1"].map(annotations), ["64512;", "64512;192.0.2.8,192.0.2.9"]);
 
-    let pod = ask(
-        &cluster,
+    let pod = cluster.ask(
         "-n kube-system get pod -o name --field-selector spec.nodeName=w1 -l k8s-app=kube-router",
     );
     let seen = cluster.ask(&format!("-n kube-system logs {pod}"));
