@@ -32,7 +32,7 @@ fn a_node_takes_an_image_goes_back_from_a_bad_one_and_rolls_back() {
         |recipe: &str, options: &str| attempt(&mut upgrade_to(&cluster, &project, recipe, options));
 
     upgrade(&recipe("new", ""), "--dry-run").unwrap();
-    assert!(!cluster.folder_of("cp1/state/slot-a").exists());
+    assert_eq!(cluster.folder_of("cp1/state/slot-a").metadata().unwrap().len(), 0);
     upgrade(&recipe("new", ""), "--yes").unwrap();
     assert_runs(&cluster, "cp1", "new");
     assert_has(&cluster.operate("status").unwrap(), "a local /etc/issue hides the image's");

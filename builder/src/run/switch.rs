@@ -49,6 +49,7 @@ impl Switch {
             // Left to itself, a bridge changes its address as ports come and go.
             ip("link add br0 address 52:54:00:00:02:01 up type bridge")?;
             ip("address add 10.0.2.1/24 dev br0")?;
+            ip("link set lo up")?;
             if internet {
                 ip("tuntap add tap0 mode tap")?;
                 ip("link set tap0 master br0 up")?;

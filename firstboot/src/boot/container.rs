@@ -43,6 +43,9 @@ pub fn prepare() -> Result<()> {
 fn announce_slots() -> Result<()> {
     let (esp, [a, b]) =
         (format!("{STATE}/{CONTAINER_ESP}"), CONTAINER_SLOTS.map(|it| format!("{STATE}/{it}")));
+    for slot in [&a, &b] {
+        fs_err::OpenOptions::new().append(true).create(true).open(slot)?;
+    }
     let root = kernel_argument(Verity::ARGUMENT).and_then(|it| it.parse::<Verity>()).ok();
     let holds_root = |slot: &&String| {
         root.zip(File::open(slot).ok()).is_some_and(|(root, it)| root.is_in(&it, 0))

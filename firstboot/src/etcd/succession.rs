@@ -40,16 +40,16 @@ pub fn prepare(seat: &Seat, generation: u64, snapshot: Option<&mut dyn Read>) ->
     let (name, nonce) = (seat.node.name.clone(), Nonce(random()));
     let roll =
         Roll { founders: vec![Founder { seat: seat.host.clone(), name, nonce }], generation };
-    let database = match snapshot {
-        Some(snapshot) => {
-            std::io::copy(snapshot, &mut fs_err::File::create(RECEIVED)?)?;
-            snapshot::verify(RECEIVED).map(|_| RECEIVED.into())?
-        }
-        None => format!("{}/member/snap/db", Data(Store::Main).folder()),
-    };
+    if let Some(snapshot) = snapshot {
+        std::io::copy(snapshot, &mut fs_err::File::create(RECEIVED)?)?;
+        snapshot::verify(RECEIVED)?;
+    } else {
+        // etcd holds a lock on the file itself.
+        fs_err::copy(format!("{}/member/snap/db", Data(Store::Main).folder()), RECEIVED)?;
+    }
     system::remove_folder(RESTORED)?;
     let age = seat.secrets.created.seconds_until(generation);
-    snapshot::restore(&database, RESTORED, &seat.host, &roll, age * REVISIONS_A_SECOND)?;
+    snapshot::restore(RECEIVED, RESTORED, &seat.host, &roll, age * REVISIONS_A_SECOND)?;
     system::remove(RECEIVED)?;
     intend(&Intent { roll, is_source: true })
 }
