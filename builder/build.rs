@@ -68,7 +68,8 @@ fn build_agent(workspace: &Path, out: &Path) -> Result<PathBuf> {
     let renames = renames.iter().map(|(from, to)| format!("{}={to}", from.display()));
 
     let mut rust_flags = vec!["-Ctarget-feature=+crt-static".to_owned()];
-    rust_flags.push(format!("-Clink-arg=-T{}", workspace.join("firstboot/no-unwinding.ld").display()));
+    rust_flags
+        .push(format!("-Clink-arg=-T{}", workspace.join("firstboot/no-unwinding.ld").display()));
     rust_flags.extend(renames.clone().map(|rename| format!("--remap-path-prefix={rename}")));
     let c_flags: Vec<_> = renames.map(|rename| format!("'-ffile-prefix-map={rename}'")).collect();
 

@@ -1,5 +1,6 @@
 //! Builds reproducible Kubernetes node images: `recipe → lock → store → tree → formats`.
 
+mod addon;
 mod atomic;
 pub mod build;
 mod bundle;

@@ -1,6 +1,7 @@
 //! What a node and the builder share: an image's layout, the node config, the PKI, the console and
 //! the agents' API.
 
+pub mod addon;
 pub mod archive;
 pub mod config;
 pub mod image;

@@ -1,5 +1,6 @@
 //! A kimg node's init, bootstrapper and resident agent.
 
+mod addons;
 mod agent;
 mod backup;
 mod boot;

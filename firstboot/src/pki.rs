@@ -38,7 +38,7 @@ impl Key {
     }
 
     /// The Ed25519 key that `seed` stands for.
-    pub(crate) fn from_seed(seed: [u8; 32]) -> Self {
+    fn from_seed(seed: [u8; 32]) -> Self {
         const PKCS8: &[u8] = b"\x30\x2e\x02\x01\x00\x30\x05\x06\x03\x2b\x65\x70\x04\x22\x04\x20";
         let body = BASE64_STANDARD.encode([PKCS8, &seed].concat());
         Self(format!("-----BEGIN {0}-----\n{body}\n-----END {0}-----\n", "PRIVATE KEY"))
@@ -188,8 +188,15 @@ impl Authority {
         Self::with_key(name, Key::generate()?, now - CLOCK_SKEW..now + AUTHORITY_LIFETIME)
     }
 
-    pub(crate) fn with_key(name: &str, key: Key, validity: Validity) -> Result<Self> {
+    /// The same bytes for all who know `secret`.
+    pub(crate) fn derived(name: &str, secret: &str) -> Result<Self> {
+        let seed = digest(&SHA256, secret.as_bytes());
+        Self::with_key(name, Key::from_seed(seed.as_ref().try_into()?), ALWAYS)
+    }
+
+    fn with_key(name: &str, key: Key, validity: Validity) -> Result<Self> {
         let mut params = params(name, None, validity);
+        params.serial_number = None;
         params.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
         params.key_usages.push(KeyUsagePurpose::KeyCertSign);
         let certificate = Certificate(params.self_signed(&key.pair())?.pem());

@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::path::Path;
 
 use anyhow::{Context, Result, bail};
+use kimg_firstboot::addon::Index;
 use kimg_firstboot::config::{
     Cni, Component, DnsName, Flags, Invitation, NodeConfig, Role, Secrets,
 };
@@ -27,6 +28,7 @@ pub struct Node<'a> {
     pub link: &'a Link,
     pub config: &'a NodeConfig,
     pub images: &'a BakedImages,
+    pub addons: &'a Index,
     pub in_container: bool,
     pub metadata: &'a Metadata,
 }

@@ -17,7 +17,7 @@ use crate::content::Damaged;
 use crate::digest::Digest;
 use crate::lock::Lock;
 use crate::problem::Problem;
-use crate::recipe::Recipe;
+use crate::recipe::{Image, Located, Recipe};
 use crate::source::{Locking, Network, Sources};
 use crate::store::Store;
 use crate::tree::step::Steps;
@@ -73,9 +73,17 @@ impl Project {
         };
         let mut project =
             Self { recipe, bundle, store, network: Network::of_site()?, lock, policy };
-        let lock = project.mending(|it| it.sources().resolve(&it.lock, &it.policy.locking))?;
+        let (lock, images) = project.mending(|project| project.resolve())?;
+        project.recipe.meaning.images.extend(images);
         project.save(lock, is_new)?;
         Ok(project)
+    }
+
+    fn resolve(&self) -> Result<(Lock, Vec<Located<Image>>)> {
+        // A chart that has changed is rendered now, by the bundle's Helm.
+        let mut bundle = self.bundle.iter().filter(|_| !self.lock.addon.is_empty());
+        bundle.try_for_each(|bundle| bundle.stock(&self.store, &self.lock))?;
+        self.sources().resolve(&self.lock, &self.policy.locking)
     }
 
     fn sources(&self) -> Sources<'_> {

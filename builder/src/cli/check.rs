@@ -10,6 +10,7 @@ use serde_json::{Value, to_value};
 use toml::de::DeTable;
 
 use super::Report;
+use crate::cluster::fleet::Fleet;
 use crate::cluster::{self, user_data};
 use crate::recipe::Recipe;
 use crate::toml_file;
@@ -17,7 +18,7 @@ use crate::unpack::local::Listings;
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// A recipe, a cluster file, user-data, or a network config whose name starts with `network`
+    /// A recipe, a cluster or fleet file, user-data, or a network config whose name starts with `network`
     file: PathBuf,
     #[command(flatten)]
     report: Report,
@@ -45,6 +46,10 @@ fn meaning(file: &Path) -> Result<(&'static str, Value)> {
         return Ok(("a valid network config", to_value(network.networkd_files())?));
     }
     let text = if file.is_file() { toml_file::read(file)?.text.clone() } else { String::new() };
+    if let Some(fleet) = file.is_file().then(|| Fleet::at(file)).transpose()?.flatten() {
+        let all: Vec<_> = (0..fleet.members.len()).map(|it| fleet.settings(it)).collect();
+        return Ok(("a valid fleet file", to_value(all)?));
+    }
     let (table, _errors_are_reported_below) = DeTable::parse_recoverable(&text);
     if table.get_ref().keys().any(|key| key.get_ref().to_lowercase().starts_with("control")) {
         return Ok(("a valid cluster file", to_value(cluster::file::read(file)?)?));

@@ -5,14 +5,15 @@ use std::net::SocketAddr;
 use std::path::PathBuf;
 
 use anyhow::{Result, ensure};
-use kimg_firstboot::config::{Secrets, Settings};
+use kimg_firstboot::config::{DnsName, Secrets, Settings};
 
 use super::agents::{Agents, Route};
 use super::credential::Credential;
+use super::fleet::{Fleet, Member};
 use super::{file, secrets};
 use crate::problem::Problem;
 
-#[derive(Debug, clap::Args)]
+#[derive(Clone, Debug, clap::Args)]
 pub struct Cluster {
     #[arg(value_name = "CLUSTER.toml")]
     pub file: PathBuf,
@@ -27,7 +28,7 @@ impl Cluster {
     }
 }
 
-#[derive(Debug, clap::Args)]
+#[derive(Clone, Debug, clap::Args)]
 pub struct Remote {
     #[command(flatten)]
     pub cluster: Cluster,
@@ -43,6 +44,16 @@ pub struct Remote {
 }
 
 impl Remote {
+    /// The same way into each cluster of a fleet, with its name. `None` for a cluster's own file.
+    pub fn of_fleet(&self) -> Result<Option<Vec<(DnsName, Self)>>> {
+        let into = |member: Member| {
+            let cluster = Cluster { file: member.file, ..self.cluster.clone() };
+            (member.own.name, Self { cluster, ..self.clone() })
+        };
+        Ok(Fleet::at(&self.cluster.file)?
+            .map(|fleet| fleet.members.into_iter().map(into).collect()))
+    }
+
     pub fn agents(&self) -> Result<Agents> {
         let Some(path) = self.credential.as_deref().filter(|path| !path.is_empty()) else {
             return Ok(self.agents_with_secrets()?.0);

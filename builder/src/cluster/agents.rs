@@ -3,6 +3,7 @@
 use std::io::Write;
 use std::net::{Ipv4Addr, SocketAddr, TcpListener, TcpStream, ToSocketAddrs};
 use std::process::{Child, Stdio};
+use std::sync::RwLock;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
@@ -71,7 +72,7 @@ pub struct Agents {
     pub is_heard: bool,
     pub credential: Credential,
     of_listed: Client,
-    of_workers: Option<Client>,
+    of_workers: RwLock<Option<Client>>,
     route: Route,
 }
 
@@ -92,7 +93,7 @@ impl Agents {
             is_heard: false,
             credential,
             of_listed,
-            of_workers: None,
+            of_workers: None.into(),
             route,
         };
         agents.refresh().map(|()| agents)
@@ -124,7 +125,14 @@ impl Agents {
             (self.current, self.is_heard) = (newest.edition, true);
         }
         self.current.keys = keys;
-        self.of_workers = Client::new(&self.credential.identity, &authorities).ok();
+        self.of_workers = Client::new(&self.credential.identity, &authorities).ok().into();
+        Ok(())
+    }
+
+    /// A worker answers under the join token that it has.
+    pub fn expect_tokens_of(&self, keys: &Keys) -> Result<()> {
+        let client = Client::new(&self.credential.identity, &keys.worker_authorities()?)?;
+        *self.of_workers.write().unwrap() = Some(client);
         Ok(())
     }
 
@@ -159,9 +167,10 @@ impl Agents {
         payload: Payload,
         sink: &mut dyn Write,
     ) -> Result<T> {
+        let of_workers = self.of_workers.read().unwrap();
         let client = match self.role_of(host) {
             RoleName::Worker => {
-                self.of_workers.as_ref().context("no control plane vouches for it")?
+                of_workers.as_ref().context("no control plane vouches for it")?
             }
             _ => &self.of_listed,
         };

@@ -4,15 +4,20 @@ use std::ops::Range;
 use std::path::Path;
 use std::sync::Arc;
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 pub use kimg_firstboot::config::Settings;
 use toml::de::DeTable;
 
+use super::fleet::{Fleet, is_fleet};
 use crate::problem::{Document, Place, Problem};
 use crate::toml_file;
 
 pub fn read(path: &Path) -> Result<Settings> {
-    Ok(parse(&toml_file::read(path)?)?)
+    let document = toml_file::read(path)?;
+    let cause = format!("{} is a fleet's file", path.display());
+    ensure!(!is_fleet(&document), Problem::new(cause).hint("give one of its clusters' files"));
+    let own = parse(&document)?;
+    Ok(Fleet::around(path, &own)?.map_or(own, |(fleet, position)| fleet.settings(position)))
 }
 
 pub fn parse(document: &Arc<Document>) -> Result<Settings, Problem> {

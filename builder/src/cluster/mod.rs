@@ -1,6 +1,7 @@
 //! `kimg cluster`: the operator's side of a cluster.
 
 mod access;
+mod addons;
 mod agents;
 mod apply;
 mod backup;
@@ -9,6 +10,7 @@ mod credential;
 mod defragment;
 mod drain;
 pub mod file;
+pub mod fleet;
 mod found;
 pub mod node_config;
 mod quorum;
@@ -24,7 +26,7 @@ mod upgrade;
 pub mod user_data;
 
 use std::io::Write;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 use kimg_firstboot::config::{
@@ -160,6 +162,21 @@ impl<A: clap::Args> Change<A> {
         let mut agents = self.remote.agents()?;
         session::hold(&mut agents, (deed, Needs::Majority), self.consent, |it| work(it, &self.args))
     }
+
+    /// In each cluster, with its file, until one fails.
+    fn make_everywhere<T>(
+        &self,
+        deed: &str,
+        work: impl Fn(&Session, &Path) -> Result<T>,
+    ) -> Result<Vec<T>> {
+        let make = |remote: &Remote| {
+            let work = |session: &Session| work(session, &remote.cluster.file);
+            session::hold(&mut remote.agents()?, (deed, Needs::Majority), self.consent, work)
+        };
+        let Some(fleet) = self.remote.of_fleet()? else { return Ok(vec![make(&self.remote)?]) };
+        let each = fleet.iter().inspect(|(name, _)| eprintln!("cluster {name}"));
+        each.map(|(name, remote)| make(remote).with_context(|| format!("cluster {name}"))).collect()
+    }
 }
 
 fn parse_component(text: &str) -> Result<Component, String> {
@@ -174,10 +191,7 @@ fn parse_time(text: &str) -> Result<OffsetDateTime, &'static str> {
 
 pub fn run(command: Command) -> Result<()> {
     let output = match command {
-        Command::Init(cluster) => {
-            file::read(&cluster.file)?;
-            return secrets::init(&cluster.file, cluster.secrets_command.as_deref());
-        }
+        Command::Init(cluster) => return secrets::init(&cluster),
         Command::UserData { cluster, role, pool, found_until } => {
             let (settings, secrets) = cluster.open()?;
             let founder =
@@ -205,7 +219,7 @@ pub fn run(command: Command) -> Result<()> {
             return secrets::create_private(&output, &serde_json::to_string_pretty(&credential)?);
         }
         Command::Status { remote, node, json } => {
-            return status::run(&remote.agents()?, &node, json);
+            return status::run(&remote, &node, json);
         }
         Command::Logs { remote, node, component, lines, failed } => {
             let request =
@@ -218,11 +232,13 @@ pub fn run(command: Command) -> Result<()> {
         Command::Found(it) => return found::run(&it.remote.agents()?, it.consent),
         Command::Apply(it) => {
             return it
-                .make("apply", |session, args| apply::run(session, &it.remote.cluster.file, args));
+                .make_everywhere("apply", |session, file| apply::run(session, file, &it.args))
+                .map(drop);
         }
         Command::Upgrade(it) => {
             let upgrade = Upgrade::new(&it.args)?;
-            report(&it.args.roll, &it.make("upgrade", |session, _| upgrade.run(session))?)
+            let reports = it.make_everywhere("upgrade", |session, _| upgrade.run(session))?;
+            reports.iter().map(|each| report(&it.args.roll, each)).collect()
         }
         Command::Reboot(it) => {
             report(&it.args, &Report { turns: it.make("reboot", roll::reboot)?, bytes_moved: 0 })

@@ -103,6 +103,7 @@ pub fn run(session: &Session, cluster: &Cluster, secrets: &Secrets, args: &Args)
     // An interrupted run may have left some control planes a generation behind.
     for keys in [keys].into_iter().chain(stages) {
         secrets::replace(&output, &Secrets { keys: keys.clone(), ..secrets.clone() })?;
+        agents.expect_tokens_of(&keys)?;
         edition = Edition { keys: Some(keys), ..edition };
         args.configure.roll(session, &[RoleName::ControlPlane], &edition)?;
         check_end(session, RoleName::ControlPlane, &edition)?;

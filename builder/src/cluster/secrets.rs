@@ -5,11 +5,13 @@ use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, bail, ensure};
 use kimg_firstboot::config::{Secrets, redact};
 use time::OffsetDateTime;
 
 use super::access::Cluster;
+use super::file;
+use super::fleet::Fleet;
 use crate::problem::Problem;
 use crate::{atomic, toml_file};
 
@@ -23,24 +25,52 @@ fn fingerprint_path(cluster: &Path) -> PathBuf {
     cluster.with_extension("fingerprint")
 }
 
-/// Creates the secrets, unless the cluster has some. It can be run again after an interruption.
-pub fn init(cluster: &Path, command: Option<&str>) -> Result<()> {
-    let (path, fingerprint) = (secrets_path(cluster), fingerprint_path(cluster));
-    if fingerprint.try_exists()? {
-        load(cluster, command)?;
-        eprintln!("{} has its secrets already", cluster.display());
-        return Ok(());
-    }
-    match find(cluster, command)? {
-        Some(secrets) => record_fingerprint(cluster, &secrets)?,
-        None => {
-            ignore_in_git(&path)?;
-            store(cluster, &Secrets::generate(OffsetDateTime::now_utc())?)?;
-            eprintln!("wrote {}: keep it safe, and out of git", path.display());
+/// Creates the secrets of a cluster, or of all in its fleet, unless they have some. It can be run
+/// again after an interruption.
+pub fn init(Cluster { file: path, secrets_command }: &Cluster) -> Result<()> {
+    let fleet = match Fleet::at(path)? {
+        Some(fleet) => Some(fleet),
+        None => Fleet::around(path, &file::parse(&toml_file::read(path)?)?)?.map(|(it, _)| it),
+    };
+    let files =
+        fleet.map_or(vec![path.clone()], |it| it.members.into_iter().map(|it| it.file).collect());
+    let found = files.iter().map(|file| take_up(file, secrets_command.as_deref()));
+    let found = found.collect::<Result<Vec<_>>>()?;
+    let mut seed = found.iter().flatten().map(|secrets| secrets.keys.seed).next();
+    for (file, found) in files.iter().zip(found) {
+        let is_new = found.is_none();
+        let mut secrets = found.map_or_else(|| Secrets::generate(OffsetDateTime::now_utc()), Ok)?;
+        let shared = *seed.get_or_insert(secrets.keys.seed);
+        let cause = format!(
+            "{} got its secrets outside this fleet, so it would not trust the others' certificates",
+            file.display()
+        );
+        ensure!(
+            is_new || secrets.keys.seed == shared,
+            Problem::new(cause).hint("take it out of the fleet, or make it anew")
+        );
+        if is_new {
+            secrets.keys.seed = shared;
+            ignore_in_git(&secrets_path(file))?;
+            store(file, &secrets)?;
+            eprintln!("wrote {}: keep it safe, and out of git", secrets_path(file).display());
+            eprintln!("wrote {}: commit it", fingerprint_path(file).display());
         }
     }
-    eprintln!("wrote {}: commit it", fingerprint.display());
     Ok(())
+}
+
+/// Those that it has already, with their fingerprint recorded.
+fn take_up(cluster: &Path, command: Option<&str>) -> Result<Option<Secrets>> {
+    if fingerprint_path(cluster).try_exists()? {
+        let secrets = load(cluster, command)?;
+        eprintln!("{} has its secrets already", cluster.display());
+        return Ok(Some(secrets));
+    }
+    let Some(secrets) = find(cluster, command)? else { return Ok(None) };
+    record_fingerprint(cluster, &secrets)?;
+    eprintln!("wrote {}: commit it", fingerprint_path(cluster).display());
+    Ok(Some(secrets))
 }
 
 /// Writes the secrets and their fingerprint, neither of which may exist yet.
@@ -134,7 +164,7 @@ fn find(cluster: &Path, command: Option<&str>) -> Result<Option<Secrets>> {
     let path = secrets_path(cluster);
     let variable = std::env::var(VARIABLE).ok().filter(|text| !text.is_empty());
     let (source, text) = match (command.filter(|command| !command.is_empty()), variable) {
-        (Some(command), _) => ("the secrets command's output".into(), output_of(command)?),
+        (Some(command), _) => ("the secrets command's output".into(), output_of(command, cluster)?),
         (None, Some(text)) => (VARIABLE.into(), text),
         _ if path.try_exists()? => (path.display().to_string(), fs_err::read_to_string(&path)?),
         _ => return Ok(None),
@@ -145,9 +175,10 @@ fn find(cluster: &Path, command: Option<&str>) -> Result<Option<Secrets>> {
     })
 }
 
-fn output_of(command: &str) -> Result<String> {
+fn output_of(command: &str, cluster: &Path) -> Result<String> {
     // It may need to ask for a passphrase.
     let mut shell = Command::new("/bin/sh");
+    shell.env("KIMG_CLUSTER", cluster);
     let output =
         shell.args(["-c", command]).stdin(Stdio::inherit()).stderr(Stdio::inherit()).output()?;
     if !output.status.success() {

@@ -1,14 +1,18 @@
 //! `kimg cluster status`.
 
+use std::collections::BTreeSet;
 use std::io::Write;
 
-use anyhow::{Result, ensure};
-use kimg_firstboot::config::{Host, RoleName};
+use anyhow::{Result, bail, ensure};
+use kimg_firstboot::addon::State;
+use kimg_firstboot::config::{DnsName, Host, RoleName};
 use kimg_firstboot::remote::{Etcd, Slots};
 use kimg_firstboot::standing::Standing;
 use serde::Serialize;
 use time::OffsetDateTime;
 
+use super::access::Remote;
+use super::addons;
 use super::agents::Agents;
 use super::printable;
 use super::survey::{self, Member};
@@ -16,6 +20,7 @@ use crate::problem::Problem;
 
 #[derive(Debug, Serialize)]
 struct Row {
+    cluster: DnsName,
     host: Host,
     name: Option<String>,
     role: RoleName,
@@ -32,26 +37,53 @@ struct Row {
     last_backup: Option<OffsetDateTime>,
     refusals: Vec<String>,
     overridden: Vec<String>,
+    addons: Option<addons::States>,
 }
 
-pub fn run(agents: &Agents, more: &[Host], as_json: bool) -> Result<()> {
-    let mut rows: Vec<_> = survey::of_all(agents, more).into_iter().map(row).collect();
+pub fn run(remote: &Remote, more: &[Host], as_json: bool) -> Result<()> {
+    let fleet = remote.of_fleet()?;
+    let clusters =
+        fleet.as_ref().map_or(vec![remote], |all| all.iter().map(|(_, it)| it).collect());
+    let (mut all, mut out) = (Vec::new(), std::io::stdout());
+    for remote in clusters {
+        let agents = remote.agents()?;
+        let rows = rows(&agents, more);
+        if !as_json {
+            let heading = fleet.as_ref().map(|_| format!("cluster {}\n", agents.cluster().name));
+            let (table, notes) =
+                (table(&rows, OffsetDateTime::now_utc()), notes(&rows, agents.cluster().revision));
+            write!(out, "{}{table}{notes}{}", heading.unwrap_or_default(), addon_lines(&rows))?;
+        }
+        all.extend(rows);
+    }
+    if as_json {
+        writeln!(out, "{:#}", serde_json::json!(all))?;
+    }
+    let troubled = all.iter().filter(|row| row.trouble.is_some()).count();
+    let problem = Problem::new(format!("not healthy: {troubled} of {} nodes", all.len()));
+    ensure!(troubled == 0, problem.hint("`kimg cluster logs` shows a node's side of it"));
+    let mut addons = all.iter().flat_map(|row| row.addons.iter().flatten());
+    let failed = addons.find(|(_, state)| matches!(state, State::Failed(_)));
+    failed.map_or(Ok(()), |(name, _)| bail!("the add-on {} has failed", printable(name)))
+}
+
+fn rows(agents: &Agents, more: &[Host]) -> Vec<Row> {
+    let members = survey::of_all(agents, more).into_iter();
+    let mut rows: Vec<_> = members.map(|it| row(&agents.cluster().name, it)).collect();
     let first = rows.iter().find_map(|row| row.founding.clone());
     for row in rows.iter_mut().filter(|row| row.founding.is_some() && row.founding != first) {
         row.trouble = Some("it belongs to another founding than the first listed".into());
     }
-    let text = match as_json {
-        true => format!("{:#}\n", serde_json::json!(rows)),
-        false => table(&rows, OffsetDateTime::now_utc()) + &notes(&rows, agents.cluster().revision),
-    };
-    std::io::stdout().write_all(text.as_bytes())?;
-    let troubled = rows.iter().filter(|row| row.trouble.is_some()).count();
-    let problem = Problem::new(format!("not healthy: {troubled} of {} nodes", rows.len()));
-    ensure!(troubled == 0, problem.hint("`kimg cluster logs` shows a node's side of it"));
-    Ok(())
+    rows
 }
 
-fn row(member: Member) -> Row {
+fn addon_lines(rows: &[Row]) -> String {
+    let states = rows.iter().flat_map(|row| row.addons.iter().flatten());
+    let lines: BTreeSet<_> = states.filter_map(|(name, it)| addons::complaint(name, it)).collect();
+    lines.into_iter().map(|line| line + "\n").collect()
+}
+
+fn row(cluster: &DnsName, member: Member) -> Row {
     let status = member.status.as_ref().ok();
     let (standing, store) =
         (status.and_then(|it| it.standing.as_ref()), status.and_then(|it| it.etcd.clone()));
@@ -73,6 +105,8 @@ fn row(member: Member) -> Row {
         last_backup: status.and_then(|it| it.last_backup),
         refusals: status.map(|it| it.refusals.clone()).unwrap_or_default(),
         overridden: status.map(|it| it.overridden.clone()).unwrap_or_default(),
+        addons: status.and_then(|it| it.addons.clone()),
+        cluster: cluster.clone(),
         host: member.host.clone(),
     }
 }

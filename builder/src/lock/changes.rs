@@ -60,6 +60,7 @@ impl Lock {
             let digests = pin.top().short() + pin.index.map_or("", |_| &platform);
             pins.insert(format!("image {}", pin.reference), digests);
         }
+        pins.extend(self.addon.iter().map(|it| (format!("add-on {}", it.name), it.sha256.short())));
         pins.extend(self.step.iter().map(|pin| (format!("step {}", pin.name), pin.sha256.short())));
         pins
     }

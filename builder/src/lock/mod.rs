@@ -13,7 +13,7 @@ use serde::{Deserialize, Serialize};
 use crate::digest::Digest;
 use crate::oci::{Kind, MAX_DOCUMENT};
 use crate::problem::Problem;
-use crate::recipe::{self, AptWord, Arch, ImageName, PackageSpec, PackageVersion, WebUrl};
+use crate::recipe::{self, AptWord, Arch, ImageName, Origin, PackageSpec, PackageVersion, WebUrl};
 use crate::{atomic, toml_file};
 
 const VERSION: u32 = 1;
@@ -32,6 +32,8 @@ pub struct Lock {
     pub download: BTreeSet<Download>,
     #[serde(skip_serializing_if = "BTreeSet::is_empty")]
     pub image: BTreeSet<Image>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub addon: Vec<Addon>,
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub step: Vec<Step>,
 }
@@ -110,6 +112,18 @@ pub struct Layer {
     pub sha256: Digest,
 }
 
+/// The YAML of a chart, or of a manifest at a URL.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Addon {
+    pub name: String,
+    /// Covers its entry in the recipe, its files and Helm.
+    pub input: Digest,
+    pub sha256: Digest,
+    /// Those that it names, to be baked.
+    pub images: BTreeSet<ImageName>,
+}
+
 /// What a step changed, as a layer in the store.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -128,7 +142,7 @@ pub struct Pin {
 }
 
 impl Pin {
-    fn new(name: impl ToString, sha256: Digest, max_size: impl Into<Option<u64>>) -> Self {
+    pub fn new(name: impl ToString, sha256: Digest, max_size: impl Into<Option<u64>>) -> Self {
         Self { name: name.to_string(), sha256, max_size: max_size.into() }
     }
 
@@ -223,13 +237,28 @@ impl Lock {
         self.image.iter().find(|pin| pin.reference == *reference)
     }
 
+    pub fn addon(&self, name: &str) -> Option<&Addon> {
+        self.addon.iter().find(|pin| pin.name == name)
+    }
+
+    /// A local file has none.
+    pub fn of_origin(&self, origin: &Origin) -> Option<Digest> {
+        match origin {
+            Origin::Url(download) => Some(self.download(download)?.sha256),
+            Origin::Conda(request) => Some(self.conda(request)?.sha256),
+            Origin::Source(_) => None,
+        }
+    }
+
     pub fn pins(&self) -> impl Iterator<Item = Pin> {
+        let addon = |it: &Addon| Pin::new(format!("add-on {}", it.name), it.sha256, None);
         let packages = self.debian.iter().flat_map(|set| &set.package).map(Package::pin);
         let step = |step: &Step| Pin::new(format!("step {}", step.name), step.sha256, None);
         packages
             .chain(self.conda.iter().map(Conda::pin))
             .chain(self.download.iter().map(Download::pin))
             .chain(self.image.iter().flat_map(Image::pins).map(|(_, pin)| pin))
+            .chain(self.addon.iter().map(addon))
             .chain(self.step.iter().map(step))
     }
 

@@ -35,6 +35,20 @@ pub struct Download {
 }
 
 impl Origin {
+    /// A URL, or else a path.
+    pub(super) fn at(
+        text: &str,
+        sha256: Option<Digest>,
+        checksums: Option<WebUrl>,
+    ) -> Result<Self> {
+        let (url, source) = match text.trim() {
+            "" => bail!("the path is empty"),
+            url if url.contains("://") => (Some(url::Url::parse(url)?.try_into()?), None),
+            _ => (None, Some(LocalPath::written(text))),
+        };
+        exactly_one(Self::given(url, sha256, checksums, source)?, "a URL and a path")
+    }
+
     /// The origins that an entry gives, of which the caller wants at most one.
     fn given(
         url: Option<WebUrl>,
@@ -229,13 +243,14 @@ impl TryFrom<WrittenImage> for Image {
             !is_ready_made || (process == Process::default() && remove.is_empty()),
             "an image from a `ref` or an `archive` is baked as it is, so it takes no other setting"
         );
-        let (url, source) = match image.archive {
-            Some(url) if url.contains("://") => (Some(url::Url::parse(&url)?.try_into()?), None),
-            path => (None, path.as_deref().map(LocalPath::written)),
+        let archive = match image.archive {
+            Some(text) => Some(Origin::at(&text, image.sha256, image.checksums)?),
+            None => Origin::given(None, image.sha256, image.checksums, None)?.next(),
         };
         let assembled =
             ImageBody::Assembled(Contents { packages, archives, files, remove }, process);
-        let bodies = Origin::given(url, image.sha256, image.checksums, source)?
+        let bodies = archive
+            .into_iter()
             .map(ImageBody::Archive)
             .chain(image.reference.clone().map(ImageBody::Ref))
             .chain(has_contents.then_some(assembled));

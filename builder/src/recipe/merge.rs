@@ -28,6 +28,8 @@ pub(super) struct Written {
     file: Vec<Located<File>>,
     archive: Vec<Located<Archive>>,
     image: Vec<Located<Image>>,
+    addon: Vec<Located<Addon>>,
+    helm: Option<Located<Archive>>,
     step: Vec<Located<Step>>,
     user: Vec<Located<User>>,
     services: WrittenServices,
@@ -109,6 +111,12 @@ impl Named for Image {
     }
 }
 
+impl Named for Addon {
+    fn id(&self) -> Option<&str> {
+        Some(&self.name)
+    }
+}
+
 impl Named for Supported {
     fn id(&self) -> Option<&str> {
         Some(&self.name)
@@ -161,6 +169,8 @@ pub(super) fn merge(layers: Vec<Written>) -> Result<Meaning, Problem> {
         steps: Vec::new(),
         users: Vec::new(),
         services: Services::new(),
+        addons: Vec::new(),
+        helm: None,
         kernel: Kernel::default(),
         allowed_by_lints: Vec::new(),
         versions: Versions::default(),
@@ -170,6 +180,7 @@ pub(super) fn merge(layers: Vec<Written>) -> Result<Meaning, Problem> {
         meaning.formats.insert(Format::Raw);
     }
     meaning.root.packages.sort_by(|a, b| a.value.cmp(b));
+    meaning.addons = super::addon::in_order(meaning.addons)?;
     Ok(meaning)
 }
 
@@ -191,6 +202,8 @@ impl Meaning {
         overlay(&mut self.root.files, layer.file)?;
         overlay(&mut self.root.archives, layer.archive)?;
         overlay(&mut self.images, layer.image)?;
+        overlay(&mut self.addons, layer.addon)?;
+        self.helm = layer.helm.or(self.helm.take());
         overlay(&mut self.steps, layer.step)?;
         overlay(&mut self.users, layer.user)?;
         self.add_services(layer.services)?;
@@ -244,6 +257,7 @@ impl Meaning {
             take(&mut self.root.archives, name),
             take(&mut self.root.files, name),
             take(&mut self.images, image.as_ref().map_or(name, ImageName::identity)),
+            take(&mut self.addons, name),
             take(&mut self.steps, name),
             take(&mut self.users, name),
             take(&mut self.kernel.modules, name),

@@ -1,5 +1,6 @@
 //! Recipes: what an image holds, with `extends` followed and variables filled in.
 
+mod addon;
 pub mod builtin;
 mod home;
 mod image_name;
@@ -18,6 +19,7 @@ use std::ops::Deref;
 use std::path::PathBuf;
 use std::sync::Arc;
 
+pub use addon::{Addon, AddonSource, Chart, Patch};
 pub use home::Home;
 pub use image_name::{DOCKER_HUB, ImageName, Repository};
 pub use inputs::*;
@@ -55,6 +57,9 @@ pub struct Meaning {
     #[serde(flatten)]
     pub root: Contents,
     pub images: Vec<Located<Image>>,
+    /// Each comes after those that it waits for.
+    pub addons: Vec<Located<Addon>>,
+    pub helm: Option<Located<Archive>>,
     pub steps: Vec<Located<Step>>,
     pub users: Vec<Located<User>>,
     pub services: Services,
@@ -103,9 +108,14 @@ impl Meaning {
                 _ => None,
             }))
         });
-        of_trees.chain(self.images.iter().filter_map(|image| match &image.value.body {
-            ImageBody::Archive(origin) => Some((origin, &image.place)),
-            ImageBody::Assembled(..) | ImageBody::Ref(_) => None,
+        let addons = self.addons.iter().filter_map(|it| Some((it.value.origin()?, &it.place)));
+        let helm = self.helm.iter().filter(|_| self.addons.iter().any(|it| it.is_chart()));
+        let of_addons = addons.chain(helm.map(|it| (&it.value.from, &it.place)));
+        of_trees.chain(of_addons).chain(self.images.iter().filter_map(|image| {
+            match &image.value.body {
+                ImageBody::Archive(origin) => Some((origin, &image.place)),
+                ImageBody::Assembled(..) | ImageBody::Ref(_) => None,
+            }
         }))
     }
 }

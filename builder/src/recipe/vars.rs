@@ -46,13 +46,19 @@ fn fill_value(
 fn expand(mut text: &str, vars: &Vars, depth: usize) -> Result<String, Problem> {
     let mut expanded = String::new();
     while let Some((before, rest)) = text.split_once("${") {
+        // Control planes fill in the one, and `$${` stands for `${`.
+        if rest.starts_with("kimg.") || before.ends_with('$') {
+            expanded.extend([before.strip_suffix('$').unwrap_or(before), "${"]);
+            text = rest;
+            continue;
+        }
         let (name, after) = rest
             .split_once('}')
             .ok_or_else(|| Problem::new("`${` is never closed").hint("add the `}`"))?;
         let value = vars.get(name.trim()).ok_or_else(|| {
             let hint = match nearest(name, vars.keys().map(String::as_str)) {
                 Some(likely) => format!("did you mean `${{{likely}}}`?"),
-                None => "set it under [vars]".to_owned(),
+                None => "set it under [vars], or write `$${` for a plain `${`".to_owned(),
             };
             Problem::new(format!("no variable is named `{name}`")).hint(hint)
         })?;

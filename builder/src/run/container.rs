@@ -49,7 +49,7 @@ const WITHHELD: [Capability; 9] = [
 pub fn start(
     root: &Path,
     lab: &Lab,
-    Doors { api, agents }: Doors,
+    Doors { apis, agents }: Doors,
     internet: bool,
     sender: &Sender<Message>,
 ) -> Result<Vec<Supervisor>> {
@@ -66,8 +66,10 @@ pub fn start(
         require(&[("slirp4netns", "slirp4netns")])?;
     }
     let switch = Arc::new(Switch::new(internet)?);
-    let servers: Vec<_> = lab.api_servers.iter().map(|&server| (server, API_PORT).into()).collect();
-    switch.attach(move || doors::lead_to_api(&api, &servers));
+    for (door, servers) in apis {
+        let servers: Vec<_> = servers.into_iter().map(|server| (server, API_PORT).into()).collect();
+        switch.attach(move || doors::lead_to_api(&door, &servers));
+    }
     switch.attach(move || doors::lead_to_agents(&agents, |node| (node, remote::PORT).into()));
 
     let start = |node| {

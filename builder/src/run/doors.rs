@@ -1,4 +1,4 @@
-//! The two ports on the host's loopback that lead into a throw-away cluster.
+//! The ports on the host's loopback that lead into a throw-away cluster.
 
 use std::net::{Ipv4Addr, SocketAddr, TcpListener, TcpStream};
 use std::thread;
@@ -11,7 +11,8 @@ use kimg_firstboot::splice::splice;
 use crate::socks;
 
 pub struct Doors {
-    pub api: TcpListener,
+    /// Each cluster's, with where its API is to be looked for, in order.
+    pub apis: Vec<(TcpListener, Vec<Ipv4Addr>)>,
     /// A SOCKS proxy, which reaches nothing but agents.
     pub agents: TcpListener,
 }

@@ -4,22 +4,28 @@ use std::ffi::OsString;
 use std::net::{Ipv4Addr, Ipv6Addr};
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, bail};
-use kimg_firstboot::config::user_data::UserData;
+use anyhow::{Context, Result, bail, ensure};
 use kimg_firstboot::config::{Endpoint, Host, NodeConfig, Role, RoleName, Secrets, Settings};
 use time::{Duration, OffsetDateTime};
 
 use super::Args;
-use super::doors::Doors;
+use super::doors::{self, Doors};
 use crate::cluster;
+use crate::cluster::fleet::{Fleet, Member};
 use crate::cluster::node_config;
 use crate::problem::Problem;
 
 /// The first that QEMU's DHCP server hands out. Containers get the same network.
 const FIRST_ADDRESS: Ipv4Addr = Ipv4Addr::new(10, 0, 2, 15);
 
-/// Stands in for a cluster file's floating address.
+/// Stands in for a cluster file's floating address. A fleet's go down from here.
 const FLOATING_ADDRESS: Ipv4Addr = Ipv4Addr::new(10, 0, 2, 14);
+
+const MAX_NODES: usize = 240;
+const MAX_CLUSTERS: usize = 10;
+
+/// No cluster's name has an underscore.
+const FLEET: &str = "_fleet.toml";
 
 /// A /64, which the nodes of a dual-stack cluster have as well.
 pub const IPV6_NETWORK: Ipv6Addr = Ipv6Addr::new(0xfd00, 2, 0, 0, 0, 0, 0, 0);
@@ -31,8 +37,6 @@ pub struct Lab {
     pub folder: PathBuf,
     /// The control planes come first.
     pub nodes: Vec<Node>,
-    /// Where the API is to be looked for, in order.
-    pub api_servers: Vec<Ipv4Addr>,
     /// The variables that a command is given.
     pub environment: Vec<(&'static str, OsString)>,
 }
@@ -47,77 +51,111 @@ pub struct Node {
     pub folder: PathBuf,
 }
 
+/// One cluster's part of a run.
+struct Plot {
+    /// Where its file goes.
+    file: PathBuf,
+    nodes: Vec<Node>,
+    config: NodeConfig,
+}
+
 impl Lab {
     pub fn new(
         args: &Args,
         folder: &Path,
-        doors: &Doors,
+        doors: &mut Doors,
         kubectl: Option<PathBuf>,
     ) -> Result<Self> {
-        let roles = [
-            (RoleName::ControlPlane, "cp", args.control_planes),
-            (RoleName::Worker, "w", args.workers),
-            (RoleName::Etcd, "e", args.etcd),
-        ];
-        let named = roles.into_iter().flat_map(|(role, prefix, count)| {
-            (1..=count).map(move |number| (format!("{prefix}{number}"), role))
-        });
-        let place = |((name, role), address): ((String, _), u32)| Node {
-            folder: folder.join(&name),
-            name,
-            address: address.into(),
-            address6: None,
-            role,
-        };
-        let nodes = named.zip(FIRST_ADDRESS.to_bits()..).map(place).collect();
-        let (api_servers, environment) = Default::default();
-        let mut lab = Self { folder: folder.into(), nodes, api_servers, environment };
-
-        let (mut seed, mut given) = (Vec::new(), UserData::default());
+        let (mut seed, mut given) = (Vec::new(), None);
         if let Some(path) = &args.user_data {
             seed = cluster::user_data::read(path)?;
-            given = cluster::user_data::parse(path, &seed)?;
+            given = cluster::user_data::parse(path, &seed)?.kimg;
         }
-        let settings = args.cluster.as_deref().map(cluster::file::read).transpose()?;
-        if kubectl.is_some() || settings.is_some() || given.kimg.is_some() {
-            // A `kimg:` key in the given file holds keys that only control planes may see.
-            let is_secret = given.kimg.is_some();
-            let config = lab.config(given.kimg, settings, doors)?;
-            let secrets = config.role.secrets().with_context(|| {
-                Problem::new("the user-data is not a control plane's").hint("give one that is")
-            })?;
-            lab.equip_command(&config.cluster, secrets, doors, kubectl)?;
-            lab.lay_network(&config.cluster);
-            let found_until = config.role.towards_etcd().map(|(found_until, _)| found_until);
-            for node in &lab.nodes {
-                let is_trusted = node.role == RoleName::ControlPlane;
-                let pool = config.pool.clone().filter(|_| is_trusted);
-                let role = node.role.with(secrets, found_until);
-                let given = (is_trusted || !is_secret).then(|| seed.clone()).into_iter().collect();
-                node.write_seed(
-                    node_config::user_data(&config.cluster, role, pool, given)?.as_ref(),
-                )?;
-            }
+        // A `kimg:` key in the given file holds keys that only control planes may see.
+        let is_secret = given.is_some();
+        let mut lab = Self { folder: folder.into(), nodes: Vec::new(), environment: Vec::new() };
+        let fleet = args.cluster.as_deref().map(Fleet::at).transpose()?.flatten();
+        let (file, mut plots) = if let Some(mut fleet) = fleet {
+            ensure!(
+                args.container && !is_secret,
+                "a fleet needs --container, and user-data with no `kimg:` key"
+            );
+            fs_err::write(folder.join(FLEET), fleet.flattened()?)?;
+            (folder.join(FLEET), lab.plot_fleet(args, fleet)?)
+        } else if kubectl.is_some() || args.cluster.is_some() || is_secret {
+            let mut config = given.map_or_else(
+                || {
+                    Ok(NodeConfig::new(
+                        Settings::new("kimg-run".parse()?, Vec::new()),
+                        new_role(None)?,
+                    ))
+                },
+                anyhow::Ok,
+            )?;
+            config.cluster =
+                args.cluster.as_deref().map_or(Ok(config.cluster), cluster::file::read)?;
+            let file = folder.join("cluster.toml");
+            (
+                file.clone(),
+                vec![Plot { file, nodes: lab.add_nodes(args, "", &config.cluster)?, config }],
+            )
         } else {
-            lab.nodes.iter().try_for_each(|node| node.write_seed(&seed))?;
+            let nodes = lab.add_nodes(args, "", &Settings::new("none".parse()?, Vec::new()))?;
+            nodes.iter().try_for_each(|node| node.write_seed(&seed))?;
+            Default::default()
+        };
+        plots.iter_mut().try_for_each(|plot| plot.settle(doors))?;
+        let kubeconfigs =
+            plots.iter().map(|plot| plot.sow(&seed, is_secret)).collect::<Result<Vec<_>>>()?;
+        if !plots.is_empty() {
+            lab.equip_command(file, kubeconfigs, doors, kubectl)?;
         }
         args.off.iter().try_for_each(|name| lab.switch_off(name))?;
         Ok(lab)
     }
 
-    fn addresses(&self, role: RoleName) -> impl Iterator<Item = Ipv4Addr> {
-        self.nodes.iter().filter(move |node| node.role == role).map(|node| node.address)
+    fn plot_fleet(&mut self, args: &Args, fleet: Fleet) -> Result<Vec<Plot>> {
+        let mut plots: Vec<Plot> = Vec::new();
+        for Member { own, .. } in fleet.members {
+            let role = new_role(plots.first().and_then(|first| first.config.role.secrets()))?;
+            let (file, nodes) = (
+                self.folder.join(format!("{}.toml", own.name)),
+                self.add_nodes(args, &format!("{}-", own.name), &own)?,
+            );
+            plots.push(Plot {
+                file,
+                nodes,
+                config: NodeConfig::new(Settings { fleet: Some(FLEET.into()), ..own }, role),
+            });
+        }
+        Ok(plots)
     }
 
-    fn lay_network(&mut self, cluster: &Settings) {
-        self.api_servers = match cluster.floating_address {
-            Some(floating) => vec![floating],
-            None => self.addresses(RoleName::ControlPlane).collect(),
-        };
-        for node in self.nodes.iter_mut().filter(|_| cluster.ipv6.is_some()) {
-            let number = u128::from(node.address.octets()[3]);
-            node.address6 = Some((IPV6_NETWORK.to_bits() + number).into());
+    fn add_nodes(&mut self, args: &Args, prefix: &str, cluster: &Settings) -> Result<Vec<Node>> {
+        let first = self.nodes.len();
+        let roles = [
+            (RoleName::ControlPlane, "cp", args.control_planes),
+            (RoleName::Worker, "w", args.workers),
+            (RoleName::Etcd, "e", args.etcd),
+        ];
+        for (role, word, count) in roles {
+            for name in (1..=count).map(|number| format!("{prefix}{word}{number}")) {
+                ensure!(self.nodes.len() < MAX_NODES, "a run has room for {MAX_NODES} nodes");
+                let address = Ipv4Addr::from(FIRST_ADDRESS.to_bits() + self.nodes.len() as u32);
+                let address6 = cluster
+                    .ipv6
+                    .as_ref()
+                    .map(|_| (IPV6_NETWORK.to_bits() + u128::from(address.octets()[3])).into());
+                self.nodes.push(Node {
+                    folder: self.folder.join(&name),
+                    name,
+                    address,
+                    address6,
+                    role,
+                });
+            }
         }
+        Ok(self.nodes[first..].into())
     }
 
     fn switch_off(&self, name: &str) -> Result<()> {
@@ -128,51 +166,13 @@ impl Lab {
         Ok(fs_err::write(node.folder.join(OFF), "")?)
     }
 
-    fn config(
-        &self,
-        given: Option<NodeConfig>,
-        settings: Option<Settings>,
-        doors: &Doors,
-    ) -> Result<NodeConfig> {
-        let mut config = match given {
-            Some(config) => config,
-            None => {
-                let role = Role::control_plane(Secrets::generate(OffsetDateTime::now_utc())?);
-                NodeConfig::new(Settings::new("kimg-run".parse()?, Vec::new()), role)
-            }
-        };
-        let host = Host::Address(Ipv4Addr::LOCALHOST);
-        let settings = settings.unwrap_or(config.cluster);
-        config.cluster = Settings {
-            control_plane: self.addresses(RoleName::ControlPlane).map(Host::Address).collect(),
-            etcd: self.addresses(RoleName::Etcd).map(Host::Address).collect(),
-            floating_address: settings.floating_address.and(Some(FLOATING_ADDRESS)),
-            endpoint: Some(Endpoint { host, port: doors.api.local_addr()?.port() }),
-            hosts: Default::default(),
-            secrets_in: None,
-            ..settings
-        };
-        if let Err(invalid) = config.cluster.check() {
-            bail!(Problem::new(format!("under `kimg run`, {}", invalid.cause)).hint(invalid.hint));
-        }
-        Ok(config)
-    }
-
     fn equip_command(
         &mut self,
-        settings: &Settings,
-        secrets: &Secrets,
+        file: PathBuf,
+        kubeconfigs: Vec<PathBuf>,
         doors: &Doors,
         kubectl: Option<PathBuf>,
     ) -> Result<()> {
-        let file = self.folder.join("cluster.toml");
-        fs_err::write(&file, toml::to_string(settings)?)?;
-        cluster::secrets::store(&file, secrets)?;
-
-        let kubeconfig = self.folder.join("kubeconfig");
-        let text = cluster::kubeconfig(settings, secrets, "admin", Duration::days(365))?;
-        cluster::secrets::create_private(&kubeconfig, &text)?;
-
         let programs = self.folder.join("bin");
         fs_err::create_dir(&programs)?;
         if let Some(kubectl) = kubectl {
@@ -185,7 +185,7 @@ impl Lab {
             ("KIMG_CLUSTER", file.into()),
             ("KIMG_NODES", self.folder.clone().into()),
             ("KIMG_SOCKS", doors.agents.local_addr()?.to_string().into()),
-            ("KUBECONFIG", kubeconfig.into()),
+            ("KUBECONFIG", std::env::join_paths(kubeconfigs)?),
             ("KUBECACHEDIR", self.folder.join("kubectl-cache").into()),
             ("PATH", path),
             // The caller's may name a real cluster's secrets.
@@ -195,6 +195,61 @@ impl Lab {
             ("KIMG_BASTION", "".into()),
         ];
         Ok(())
+    }
+}
+
+/// With new secrets, which share the seed of a `sibling`'s.
+fn new_role(sibling: Option<&Secrets>) -> Result<Role> {
+    let mut secrets = Secrets::generate(OffsetDateTime::now_utc())?;
+    secrets.keys.seed = sibling.unwrap_or(&secrets).keys.seed;
+    Ok(Role::control_plane(secrets))
+}
+
+impl Plot {
+    /// Gives the cluster the run's addresses and a door, and writes its file.
+    fn settle(&mut self, doors: &mut Doors) -> Result<()> {
+        let addresses =
+            |role| self.nodes.iter().filter(move |it| it.role == role).map(|it| it.address);
+        ensure!(doors.apis.len() < MAX_CLUSTERS, "a run has room for {MAX_CLUSTERS} clusters");
+        let (door, floating) =
+            (doors::listen()?, FLOATING_ADDRESS.to_bits() - doors.apis.len() as u32);
+        let (host, settings) = (Host::Address(Ipv4Addr::LOCALHOST), &mut self.config.cluster);
+        settings.control_plane = addresses(RoleName::ControlPlane).map(Host::Address).collect();
+        settings.etcd = addresses(RoleName::Etcd).map(Host::Address).collect();
+        settings.floating_address = settings.floating_address.and(Some(floating.into()));
+        settings.endpoint = Some(Endpoint { host, port: door.local_addr()?.port() });
+        (settings.hosts, settings.secrets_in) = Default::default();
+        if let Err(invalid) = settings.check() {
+            bail!(Problem::new(format!("under `kimg run`, {}", invalid.cause)).hint(invalid.hint));
+        }
+        let servers = settings
+            .floating_address
+            .map_or(addresses(RoleName::ControlPlane).collect(), |it| vec![it]);
+        doors.apis.push((door, servers));
+        Ok(fs_err::write(&self.file, toml::to_string(settings)?)?)
+    }
+
+    /// Writes its secrets and its nodes' seeds. Gives its kubeconfig.
+    fn sow(&self, seed: &[u8], is_secret: bool) -> Result<PathBuf> {
+        let (settings, NodeConfig { role, pool, .. }) =
+            (cluster::file::read(&self.file)?, &self.config);
+        let secrets = role.secrets().with_context(|| {
+            Problem::new("the user-data is not a control plane's").hint("give one that is")
+        })?;
+        cluster::secrets::store(&self.file, secrets)?;
+        let found_until = role.towards_etcd().map(|(found_until, _)| found_until);
+        for node in &self.nodes {
+            let is_trusted = node.role == RoleName::ControlPlane;
+            let (pool, role) =
+                (pool.clone().filter(|_| is_trusted), node.role.with(secrets, found_until));
+            let given = (is_trusted || !is_secret).then(|| seed.into()).into_iter().collect();
+            node.write_seed(node_config::user_data(&settings, role, pool, given)?.as_ref())?;
+        }
+        let (path, text) = (
+            self.file.with_extension("kubeconfig"),
+            cluster::kubeconfig(&settings, secrets, "admin", Duration::days(365))?,
+        );
+        cluster::secrets::create_private(&path, &text).map(|()| path)
     }
 }
 

@@ -50,7 +50,7 @@ pub struct Args {
     /// Leave this node, such as cp2 or w1, switched off until its file `off` is removed
     #[arg(long, value_name = "NODE", requires = "container")]
     off: Vec<String>,
-    /// Take the cluster's settings from this file. Its addresses and secrets are not used
+    /// Take the cluster's settings from this file, or boot each cluster of this fleet. Addresses and secrets are not used
     #[arg(long, value_name = "FILE")]
     cluster: Option<PathBuf>,
     /// Give every node this cloud-config. If it has no `kimg:` key, one is added
@@ -102,8 +102,8 @@ fn boot_and_run(args: &Args, image: &Image) -> Result<ExitCode> {
     let (sender, receiver) = mpsc::channel();
     forward_signals(sender.clone())?;
     let scratch = Scratch::new()?;
-    let doors = Doors { api: doors::listen()?, agents: doors::listen()? };
-    let lab = Lab::new(args, scratch.path(), &doors, image.kubectl())?;
+    let mut doors = Doors { apis: Vec::new(), agents: doors::listen()? };
+    let lab = Lab::new(args, scratch.path(), &mut doors, image.kubectl())?;
     let mut timeline = Timeline::new(receiver, &lab.nodes, args.console);
 
     let _nodes = match image {

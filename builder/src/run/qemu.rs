@@ -93,7 +93,8 @@ pub(super) struct Ports {
 }
 
 impl Ports {
-    pub fn behind(Doors { api, agents }: Doors) -> Result<Self> {
+    pub fn behind(Doors { apis, agents }: Doors) -> Result<Self> {
+        let api = apis.into_iter().next().map_or_else(doors::listen, |(door, _)| Ok(door))?;
         let agent = doors::listen()?.local_addr()?;
         std::thread::spawn(move || doors::lead_to_agents(&agents, |_| agent));
         Ok(Self { api: api.local_addr()?.port(), agent: agent.port() })

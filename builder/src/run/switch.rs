@@ -73,7 +73,7 @@ impl Switch {
         let own = enter_new_network()?;
         // The last boot's port may not be gone yet.
         let (port, mac, path) =
-            (format!("{}-{boot}", node.name), node.mac_address(), path_of(&own));
+            (format!("n{}-{boot}", node.address.octets()[3]), node.mac_address(), path_of(&own));
         setns(&self.namespace, CloneFlags::CLONE_NEWNET)?;
         ip(&format!(
             "link add {port} master br0 up type veth peer eth0 address {mac} netns {path}"

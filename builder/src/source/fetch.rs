@@ -29,28 +29,43 @@ pub(super) const IF_TRUSTED: &str =
 
 enum Job<'a> {
     Debian(&'a [PackageSet]),
-    Conda(&'a lock::Conda, &'a Place),
-    Url(&'a lock::Download, &'a Place),
+    Other(&'a Origin, &'a Place),
     Image(Piece<'a>),
 }
 
 impl Sources<'_> {
     pub fn fetch(&self, lock: &Lock) -> Result<()> {
         self.fetch_cached(lock);
-        let others = self.recipe.origins().filter_map(|(origin, place)| match origin {
-            Origin::Conda(request) => Some(Job::Conda(lock.conda(request)?, place)),
-            Origin::Url(download) => Some(Job::Url(lock.download(download)?, place)),
-            Origin::Source(_) => None,
-        });
+        let others = self.recipe.origins().map(|(origin, place)| Job::Other(origin, place));
         let images = self.image_pieces(lock).into_iter().map(Job::Image);
         let jobs = std::iter::once(Job::Debian(&lock.debian)).chain(others).chain(images);
         parallel::map(jobs, CONNECTIONS, |job| match job {
             Job::Debian(sets) => sets.iter().try_for_each(|set| self.fetch_packages(set)),
-            Job::Conda(pin, place) => self.fetch_conda(pin, place),
-            Job::Url(pin, place) => self.fetch_url(&pin.pin(), place),
+            Job::Other(Origin::Source(_), _) => Ok(()),
+            Job::Other(origin, place) => self.fetch_origin(origin, place, lock).map(drop),
             Job::Image(piece) => self.fetch_piece(piece),
         })?;
+        self.fetch_addons(lock)?;
         self.check_images(lock)
+    }
+
+    pub(super) fn fetch_origin(
+        &self,
+        origin: &Origin,
+        place: &Place,
+        lock: &Lock,
+    ) -> Result<Digest> {
+        let fetched = match origin {
+            Origin::Conda(request) => lock.conda(request).map(|it| self.fetch_conda(it, place)),
+            Origin::Url(download) => {
+                lock.download(download).map(|it| self.fetch_url(&it.pin(), place))
+            }
+            Origin::Source(_) => None,
+        };
+        fetched
+            .transpose()?
+            .and(lock.of_origin(origin))
+            .with_context(|| format!("{origin} is not a download"))
     }
 
     /// Runs `download` unless the store has `pin`, or gets it from a concurrent build.
@@ -67,7 +82,7 @@ impl Sources<'_> {
         self.need_network(format_args!("fetch {name} (sha256 {sha256})"))
     }
 
-    fn fetch_url(&self, pin: &Pin, place: &Place) -> Result<()> {
+    pub(super) fn fetch_url(&self, pin: &Pin, place: &Place) -> Result<()> {
         self.once(pin, || {
             self.ask_mirrors(&pin.name, place, |url| {
                 self.download(pin, IF_TRUSTED, |headers| self.network.web.get(url, headers))

@@ -44,7 +44,7 @@ impl Sources<'_> {
         })
     }
 
-    fn follow_tag(&self, image: &ImageName, afresh: bool) -> Result<Digest> {
+    pub(super) fn follow_tag(&self, image: &ImageName, afresh: bool) -> Result<Digest> {
         self.unpinned(image, afresh, |_| {
             progress::note(format_args!("resolving {image}"));
             let tag = image.tag().unwrap_or_default();
@@ -98,7 +98,7 @@ impl Sources<'_> {
         Ok(())
     }
 
-    fn pull(&self, image: &ImageName, kind: Kind, pin: &lock::Pin) -> Result<()> {
+    pub(super) fn pull(&self, image: &ImageName, kind: Kind, pin: &lock::Pin) -> Result<()> {
         self.once(pin, || {
             self.ask_registries(image, |remote| self.download_from(remote, kind, pin))
         })

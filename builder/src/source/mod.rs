@@ -1,5 +1,6 @@
 //! Everything that reaches outside the machine: pinning a recipe's inputs, and fetching them.
 
+mod addon;
 mod apt;
 mod apt_sources;
 mod cache;

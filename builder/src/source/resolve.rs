@@ -12,7 +12,7 @@ use crate::digest::Digest;
 use crate::lock::{self, Lock, PackageSet};
 use crate::problem::{Place, Problem, nearest};
 use crate::recipe::{
-    Contents, Download, ImageName, LocalPath, Origin, PackageSpec, WebUrl, builtin,
+    Contents, Download, Image, ImageName, LocalPath, Located, Origin, PackageSpec, WebUrl, builtin,
 };
 use crate::store::Shelf;
 use crate::web::{self, CONNECTIONS, Expected};
@@ -25,7 +25,7 @@ pub enum Locking {
     /// Those that the recipe has outgrown.
     #[default]
     AsNeeded,
-    /// Also the package, URL, file, image or step of this name.
+    /// Also the package, URL, file, image, add-on or step of this name.
     Update(String),
     UpdateAll,
 }
@@ -59,12 +59,15 @@ impl Locking {
             .chain(lock.conda.iter().map(|pin| pin.request.name().to_owned()))
             .chain(lock.download.iter().flat_map(|pin| [pin.url.to_string(), pin.url.file_name()]))
             .chain(lock.image.iter().map(|pin| pin.reference.to_string()))
+            .chain(lock.addon.iter().map(|pin| pin.name.clone()))
             .chain(lock.step.iter().map(|pin| pin.name.clone()))
             .collect();
         if !names.contains(name) && !lock.image.iter().any(|it| self.updates_image(&it.reference)) {
             let hint = match nearest(name, names.iter().map(String::as_str)) {
                 Some(likely) => format!("did you mean `{likely}`?"),
-                None => "name a package, a URL, a URL's file, an image or a step".to_owned(),
+                None => {
+                    "name a package, a URL, a URL's file, an image, an add-on or a step".to_owned()
+                }
             };
             bail!(Problem::new(format!("the lock pins nothing named `{name}`")).hint(hint));
         }
@@ -73,8 +76,9 @@ impl Locking {
 }
 
 impl Sources<'_> {
-    /// Pins all but the steps, which keep their old pins until they run.
-    pub fn resolve(&self, old: &Lock, locking: &Locking) -> Result<Lock> {
+    /// Pins all but the steps, which keep their old pins until they run. Also gives the images that
+    /// only add-ons name.
+    pub fn resolve(&self, old: &Lock, locking: &Locking) -> Result<(Lock, Vec<Located<Image>>)> {
         locking.check_name(old)?;
         // Stated versions are judged at once, and those of packages once they are known.
         self.recipe.versions.check(|_| None)?;
@@ -105,13 +109,18 @@ impl Sources<'_> {
         }
         let pin = |(download, place)| self.pin_download(download, place, old, locking);
         lock.download.extend(parallel::map(downloads, CONNECTIONS, pin)?);
+        let found = self.pin_addons(&mut lock, old, locking)?;
         let pin = |(image, place)| self.pin_image(image, place, old, locking);
-        let references: BTreeMap<_, _> = self.recipe.references().collect();
+        let references: BTreeMap<_, _> = self
+            .recipe
+            .references()
+            .chain(found.iter().map(|it| (&it.value.name, &it.place)))
+            .collect();
         lock.image.extend(parallel::map(references, CONNECTIONS, pin)?);
         if let Some(change) = old.changes_to(&lock).first() {
             locking.permit(format_args!("it and the recipe differ on {}", change.name), None)?;
         }
-        Ok(lock)
+        Ok((lock, found))
     }
 
     fn pin_packages(
@@ -233,7 +242,12 @@ impl Sources<'_> {
     }
 
     /// Stores whatever `url` holds.
-    fn fetch_unpinned(&self, url: &WebUrl, place: &Place, afresh: bool) -> Result<Digest> {
+    pub(super) fn fetch_unpinned(
+        &self,
+        url: &WebUrl,
+        place: &Place,
+        afresh: bool,
+    ) -> Result<Digest> {
         let name = url.as_str();
         self.unpinned(name, afresh, |partial| {
             let expected = Expected { name, sha256: None, max_size: None };

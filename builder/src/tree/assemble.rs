@@ -73,6 +73,7 @@ impl<'a> Assembler<'a> {
         }
         lint::check(&root, recipe)?;
         self.describe(&mut root)?;
+        self.add_addons(&mut root)?;
 
         let jobs = recipe.images.iter().zip(&image_parts).zip(&image_removals);
         let images =

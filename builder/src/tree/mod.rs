@@ -1,6 +1,7 @@
 //! A root file system as a sorted map in memory. It is never unpacked to be built, so owners,
 //! capabilities and devices need no privilege.
 
+mod addons;
 mod assemble;
 mod baked;
 mod derive;

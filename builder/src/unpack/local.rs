@@ -19,6 +19,8 @@ use crate::problem::Problem;
 use crate::recipe::{LocalPath, Origin, Recipe, builtin};
 use crate::store::Stamp;
 
+const MAX_READ: u64 = 64 << 20;
+
 /// The members of each `source`. The first, `/`, is the file or folder itself.
 #[derive(Serialize)]
 pub struct Listings(BTreeMap<LocalPath, Vec<Member>>);
@@ -52,10 +54,7 @@ impl Listings {
         let mut listings = BTreeMap::new();
         for (origin, place) in recipe.origins() {
             let Origin::Source(source) = origin else { continue };
-            let members = match recipe.home.locate(source)? {
-                LocalPath::Disk(path) => list_disk(&path, written),
-                LocalPath::Builtin(name) => list_builtin(&name),
-            };
+            let members = list(recipe, source, written);
             let problem = || {
                 let hint = "check the path, which starts at the recipe that names it";
                 Problem::new(format!("cannot take in {source}")).at(place).hint(hint)
@@ -67,6 +66,35 @@ impl Listings {
 
     pub fn get(&self, source: &LocalPath) -> &[Member] {
         &self.0[source]
+    }
+}
+
+/// Whole, for a source that is small.
+pub fn read_files(
+    recipe: &Recipe,
+    source: &LocalPath,
+    is_wanted: fn(&ImagePath) -> bool,
+) -> Result<Vec<(ImagePath, Vec<u8>)>> {
+    let (mut files, mut total) = (Vec::new(), 0);
+    for member in list(recipe, source, &[])?.into_iter().filter(|it| is_wanted(&it.path)) {
+        total += member.size();
+        ensure!(total <= MAX_READ, "{source} is over 64 MiB");
+        match member.kind {
+            Kind::Folder => {}
+            Kind::Symlink(_) => bail!("{source}{} is a link: put a copy there", member.path),
+            Kind::File { file, .. } => files.push((member.path, fs_err::read(file)?)),
+            Kind::Builtin { bytes, .. } => files.push((member.path, bytes.into())),
+        }
+    }
+    // A copy of a built-in folder is listed in another order.
+    files.sort();
+    Ok(files)
+}
+
+fn list(recipe: &Recipe, source: &LocalPath, written: &[PathBuf]) -> Result<Vec<Member>> {
+    match recipe.home.locate(source)? {
+        LocalPath::Disk(path) => list_disk(&path, written),
+        LocalPath::Builtin(name) => list_builtin(&name),
     }
 }
 

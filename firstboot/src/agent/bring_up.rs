@@ -11,6 +11,7 @@ use kimg_firstboot::progress::LAST_STEP;
 use kimg_firstboot::standing::{Roll, Standing, Store};
 
 use super::{Agent, catch_up};
+use crate::addons::Stage;
 use crate::etcd::membership::Membership;
 use crate::etcd::seat::Seat;
 use crate::etcd::{succession, witness};
@@ -144,10 +145,8 @@ impl Agent<'_> {
         step("kubelet", |step| {
             cni::attach(node, &objects::register(&api, node)?)?;
             services::start(&[Kubelet, KubeControllerManager, KubeScheduler])?;
-            objects::apply_manifest(&api, "access", &node.values())?;
-            if node.cni() == Cni::KubeRouter {
-                cni::kube_router::apply(&api, node)?;
-            }
+            objects::grant_access(&api)?;
+            self.see_to_addons(&api, Stage::Network);
             self.take_up_control_planes_duties(scope, roll);
             self.take_up_nodes_duties(scope);
             self.await_node(step, &api)
@@ -155,10 +154,10 @@ impl Agent<'_> {
         step(LAST_STEP, |step| {
             // Only now, since a kubelet that is kept waiting for its certificate backs off.
             bootstrap::offer(&api, &secrets.keys)?;
-            match node.images.called("coredns") {
-                Some(image) => objects::apply_dns(&api, node, image)?,
-                None => step.note("no baked image is called `coredns`, so the cluster has no DNS"),
+            if node.images.called("coredns").is_none() {
+                step.note("no baked image is called `coredns`, so the cluster has no DNS");
             }
+            self.see_to_addons(&api, Stage::Rest);
             services::wait_for(step, KubeControllerManager, || {
                 Ok(objects::pod_prerequisites(&api))
             })?;
@@ -213,15 +212,19 @@ impl Agent<'_> {
         let (node, has_network) = (self.node, self.node.cni() != Cni::None);
         let boot_id = host::boot_id()?;
         let status = || Ok(objects::node_status(api, node, &boot_id, has_network));
+        let proxy = || match node.config.cluster.has_kube_proxy() {
+            true => services::start(&[KubeProxy]),
+            false => services::stop(KubeProxy),
+        };
+        // Such a network reaches the API through its Service. Otherwise Ready comes sooner without.
+        if node.cni() == Cni::Addon {
+            proxy()?;
+        }
         services::wait_for(step, Kubelet, status)?;
         if !has_network {
             step.note("cni is `none`, so the node is not Ready until a pod network is installed");
         }
-        if node.config.cluster.has_kube_proxy() {
-            services::start(&[KubeProxy])
-        } else {
-            services::stop(KubeProxy)
-        }
+        proxy()
     }
 
     fn await_network(&self, step: &Step) -> Result<()> {

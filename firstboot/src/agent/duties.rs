@@ -10,6 +10,7 @@ use kimg_firstboot::standing::{Roll, Standing, Store};
 use time::OffsetDateTime;
 
 use super::Agent;
+use crate::addons::Stage;
 use crate::etcd::{succession, upkeep};
 use crate::host::address::Changes;
 use crate::host::clock::{self, Correction};
@@ -71,6 +72,20 @@ impl Agent<'_> {
             {
                 scope.spawn(|| repeat("taking a backup", || backup::keep_to_schedule(seat)));
             }
+            scope.spawn(|| {
+                repeat("applying add-ons", || {
+                    let pause = (node.certificate_lifetime().unsigned_abs() / 6)
+                        .min(Duration::from_secs(30));
+                    thread::sleep(if self.addons.is_settled() {
+                        pause
+                    } else {
+                        Duration::from_secs(2)
+                    });
+                    let api = kube::connect(node)?;
+                    Stage::ALL.into_iter().for_each(|stage| self.see_to_addons(&api, stage));
+                    Ok(())
+                })
+            });
             if cloud::has_api(node.metadata) {
                 scope.spawn(|| {
                     repeat("asking the cloud", || {
@@ -81,6 +96,12 @@ impl Agent<'_> {
                 });
             }
         });
+    }
+
+    /// No add-on may keep a node from coming up, so a failure here is only tried again.
+    pub fn see_to_addons(&self, api: &Api, stage: Stage) {
+        let outcome = self.addons.pass(api, self.node, stage);
+        outcome.unwrap_or_else(|error| eprintln!("applying add-ons: {error:#}"));
     }
 
     pub fn take_up_workers_duties<'s>(&'s self, scope: &'s Scope<'s, '_>) {

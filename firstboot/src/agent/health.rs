@@ -11,7 +11,9 @@ use super::Agent;
 use crate::kube::nodes::NodeObject;
 use crate::record::Record;
 use crate::step::{Poll, Step};
-use crate::{backup, boot, certificates, cni, edition, etcd, host, kube, services, slots, step};
+use crate::{
+    addons, backup, boot, certificates, cni, edition, etcd, host, kube, services, slots, step,
+};
 
 impl Agent<'_> {
     pub fn status(&self) -> Result<Status> {
@@ -33,6 +35,7 @@ impl Agent<'_> {
             certificates_end: certificates::first_end(),
             last_backup,
             backup_trouble,
+            addons: self.addons.states(),
         })
     }
 
@@ -58,6 +61,14 @@ impl Agent<'_> {
         if edition::is_on_trial() || slots::trial()?.is_some() {
             services::wait_for(step, Component::Kubelet, || self.proof())?;
             slots::keep()?;
+        }
+        if !matches!(self.node.config.role, Role::Etcd { .. }) {
+            let announce =
+                || kube::connect(self.node).and_then(|api| addons::announce(&api, self.node));
+            step.wait(|| {
+                Ok(announce()
+                    .map_or_else(|it| Poll::Pending(format!("the API ({it:#})")), Poll::Ready))
+            })?;
         }
         Record::update(self.node, |_| {})
     }

@@ -23,6 +23,7 @@ use kimg_firstboot::layout::{BAKED_IMAGES, KUBELET};
 use kimg_firstboot::progress::LAST_STEP;
 use kimg_firstboot::remote;
 
+use crate::addons::{self, Addons};
 use crate::boot::medium::Medium;
 use crate::etcd::seat::Seat;
 use crate::etcd::succession;
@@ -57,6 +58,7 @@ struct Agent<'a> {
     /// The one that this agent started with, if it was given any.
     edition: Option<Edition>,
     lock: lock::Lock,
+    addons: Addons,
     in_role: Once,
     following: Once,
     /// Cuts short the pause after a failure.
@@ -99,14 +101,16 @@ fn become_node(images: &BakedImages) -> Result<Infallible, Reported> {
         })?;
         rest();
     };
-    let (link, seat) = step("network", |step| find_place(step, &config))?;
+    let ((link, seat), index) =
+        step("network", |step| Ok((find_place(step, &config)?, addons::index()?)))?;
     // The record keeps this, so that no later image changes a node's network.
-    config.cluster.cni.get_or_insert(cni::default_for(images));
+    config.cluster.cni.get_or_insert(cni::default_for(images, &index));
     let node = Node {
         name: &name,
         link: &link,
         config: &config,
         images,
+        addons: &index,
         in_container: system::in_container(),
         metadata: &metadata,
     };
@@ -230,6 +234,7 @@ impl<'a> Agent<'a> {
             known_nodes: Mutex::default(),
             edition,
             lock: lock::Lock::default(),
+            addons: Addons::default(),
             in_role: Once::new(),
             following: Once::new(),
             retry_now,

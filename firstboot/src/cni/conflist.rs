@@ -17,7 +17,7 @@ fn path_for(cni: Cni) -> Option<&'static str> {
     match cni {
         Cni::Bridge => Some(BRIDGE),
         Cni::KubeRouter => Some(KUBE_ROUTER),
-        Cni::None => None,
+        Cni::Addon | Cni::None => None,
     }
 }
 

@@ -2,34 +2,20 @@
 
 use std::time::Duration;
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use kimg_firstboot::config::Component;
-use serde_json::json;
 
-use crate::kube::api::{self, Api};
-use crate::kube::{self, Server, objects};
+use crate::kube::{self, Server, api};
 use crate::plan::{CommandLine, Node};
 use crate::step::Poll;
 use crate::system::{self, PUBLIC};
 
 pub const IMAGE: &str = "kube-router";
+/// Its manifest names this too.
 const KUBECONFIG: &str = "/run/kimg/kube-router.conf";
 const HEALTH: &str = "http://127.0.0.1:20244/healthz";
 
-pub fn apply(api: &Api, node: &Node) -> Result<()> {
-    let mut values = node.values();
-    values.extend([("image", node.baked(IMAGE)?.into()), ("kubeconfig", KUBECONFIG.into())]);
-    for mut object in objects::manifest("kube-router", &values)? {
-        if object["kind"] == "DaemonSet" {
-            let arguments = object.pointer_mut("/spec/template/spec/containers/0/args");
-            *arguments.context("kube-router's container has no `args`")? = json!(flags(node));
-        }
-        api.apply(&object)?;
-    }
-    Ok(())
-}
-
-fn flags(node: &Node) -> Vec<String> {
+pub fn flags(node: &Node) -> Vec<String> {
     let cluster = &node.config.cluster;
     let mut command = CommandLine::default();
     command

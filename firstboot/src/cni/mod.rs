@@ -6,6 +6,7 @@ mod routes;
 
 use anyhow::Result;
 use ipnet::IpNet;
+use kimg_firstboot::addon::Index;
 use kimg_firstboot::config::{Cni, Family};
 
 use crate::kube::api::Objects;
@@ -18,7 +19,10 @@ use crate::template::{self, Values};
 
 const RULES: &str = "/run/kimg/bridge.nft";
 
-pub fn default_for(images: &BakedImages) -> Cni {
+pub fn default_for(images: &BakedImages, Index { addons, .. }: &Index) -> Cni {
+    if addons.iter().any(|it| it.is_network && it.is_enabled && it.name != kube_router::IMAGE) {
+        return Cni::Addon;
+    }
     if images.called(kube_router::IMAGE).is_some() { Cni::KubeRouter } else { Cni::Bridge }
 }
 

@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 use time::OffsetDateTime;
 
 use super::JoinToken;
-use crate::pki::{Certificate, Key, random};
+use crate::pki::{Authority, Certificate, Key, random};
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -21,6 +21,8 @@ pub struct Keys {
     pub service_account: Vec<Key>,
     /// The first encrypts Secrets at rest, and any of them decrypts.
     pub encryption: Vec<EncryptionKey>,
+    /// Generated certificates' authorities follow from this. A fleet's clusters share it.
+    pub seed: Seed,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -38,6 +40,15 @@ pub struct EncryptionKey {
     pub name: String,
     #[serde(with = "hex")]
     pub secret: [u8; 32],
+}
+
+#[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
+pub struct Seed(#[serde(with = "hex")] [u8; 32]);
+
+impl fmt::Debug for Seed {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        f.write_str("Seed(hidden)")
+    }
 }
 
 impl EncryptionKey {
@@ -60,6 +71,7 @@ impl Keys {
             former_tokens: Vec::new(),
             service_account: vec![Key::generate()?],
             encryption: vec![EncryptionKey::generate()],
+            seed: Seed(random()),
         })
     }
 
@@ -81,6 +93,10 @@ impl Keys {
         } else {
             newer.changed(|keys| keys.encryption.extend(lacking))
         }
+    }
+
+    pub fn authority(&self, name: &str) -> Result<Authority> {
+        Authority::derived(name, &format!("kimg authority {} {name}", hex::encode(self.seed.0)))
     }
 
     pub fn worker_authorities(&self) -> Result<Vec<Certificate>> {

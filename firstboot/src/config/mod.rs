@@ -1,5 +1,6 @@
 //! The node config: all that user-data tells a node about its cluster.
 
+mod addons;
 mod backup;
 pub mod cloud;
 mod component;
@@ -29,6 +30,7 @@ use anyhow::{Context, bail};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
+pub use addons::{AddonChoice, GeneratedSecret, Job};
 pub use backup::{Backups, Bucket};
 pub use component::{Component, Flags};
 pub use deposit::{Deposit, SecretName};

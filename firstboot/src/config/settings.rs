@@ -9,8 +9,8 @@ use serde_json::{Map, Value};
 
 use super::ranges::{self, Ipv6Ranges};
 use super::{
-    Backups, CloudConfigText, Component, DnsName, Endpoint, Flags, Host, ListedHost, Pool, Proxy,
-    Registry, SecretName, Span, pool,
+    AddonChoice, Backups, CloudConfigText, Component, DnsName, Endpoint, Flags, GeneratedSecret,
+    Host, Job, ListedHost, Pool, Proxy, Registry, SecretName, Span, pool,
 };
 use crate::standing::Store;
 
@@ -66,6 +66,17 @@ pub struct Settings {
     pub proxy: Option<Proxy>,
     #[serde(default)]
     pub registries: BTreeMap<String, Registry>,
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub addons: BTreeMap<String, AddonChoice>,
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub secrets: BTreeMap<DnsName, GeneratedSecret>,
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub jobs: BTreeMap<DnsName, Job>,
+    /// The fleet's file. Once that has been read, its clusters' names stand in its place.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub fleet: Option<String>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub fleet_members: Vec<DnsName>,
     #[serde(default)]
     pub backup: Backups,
     #[serde(default = "default_certificate_lifetime")]
@@ -100,6 +111,8 @@ pub enum Cni {
     #[default]
     Bridge,
     KubeRouter,
+    /// The image's other add-ons that are marked as the network.
+    Addon,
     None,
 }
 
@@ -134,6 +147,7 @@ impl Settings {
         self.check_machines()?;
         self.check_ranges()?;
         self.check_hosts()?;
+        self.check_secrets()?;
         self.backup.check().map_err(|invalid| invalid.within(&["backup"]))?;
         if self.certificate_lifetime < Span(60) {
             let cause = "certificates could not be renewed in time".into();

@@ -3,10 +3,9 @@
 use std::fmt;
 
 use anyhow::Result;
-use ring::digest::{SHA256, digest};
 use serde::{Deserialize, Serialize};
 
-use crate::pki::{ALWAYS, Authority, Key, random};
+use crate::pki::{Authority, random};
 
 /// A Kubernetes bootstrap token: `[a-z0-9]{6}\.[a-z0-9]{16}`.
 #[derive(Clone, PartialEq, Eq, Serialize, Deserialize)]
@@ -37,8 +36,7 @@ impl JoinToken {
 
     /// A CA that all who know the token can derive, and that only `kimg cluster` trusts.
     pub fn authority(&self) -> Result<Authority> {
-        let seed = digest(&SHA256, format!("kimg worker agent {}", self.0).as_bytes());
-        Authority::with_key("join-token", Key::from_seed(seed.as_ref().try_into()?), ALWAYS)
+        Authority::derived("join-token", &format!("kimg worker agent {}", self.0))
     }
 }
 

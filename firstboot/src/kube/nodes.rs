@@ -21,6 +21,14 @@ pub struct NodeObject {
 #[serde(default)]
 struct Metadata {
     labels: BTreeMap<String, String>,
+    annotations: Annotations,
+}
+
+#[derive(Clone, Default, PartialEq, Deserialize)]
+#[serde(default)]
+struct Annotations {
+    #[serde(rename = "kimg/addons")]
+    addon_sets: String,
 }
 
 #[derive(Clone, Default, PartialEq, Deserialize)]
@@ -66,6 +74,11 @@ impl NodeObject {
     /// A kubelet can neither set this label nor remove it.
     pub fn is_control_plane(&self) -> bool {
         self.metadata.labels.contains_key(CONTROL_PLANE_LABEL)
+    }
+
+    /// The digest of one stage's add-ons, in the image that it has kept.
+    pub fn addon_set(&self, stage: usize) -> &str {
+        self.metadata.annotations.addon_sets.split(' ').nth(stage).unwrap_or_default()
     }
 
     pub fn subnets(&self) -> impl Iterator<Item = IpNet> {

@@ -8,41 +8,16 @@ use serde_json::{Value, json};
 
 use super::api::Api;
 use super::nodes::{self, NodeObject};
-use crate::host;
 use crate::plan::Node;
 use crate::step::Poll;
-use crate::template::{self, Values};
 
-pub fn manifest(name: &str, values: &Values) -> Result<Vec<Value>> {
-    let text = template::render(&format!("manifests/{name}.yaml"), values)?;
-    let objects = yaml_serde::Deserializer::from_str(&text).map(Value::deserialize);
-    objects.collect::<Result<_, _>>().with_context(|| format!("{name}.yaml"))
-}
+const ACCESS: &str = "/usr/lib/kimg/manifests/access.yaml";
 
-pub fn apply_manifest(api: &Api, name: &str, values: &Values) -> Result<()> {
-    manifest(name, values)?.iter().try_for_each(|object| api.apply(object).map(drop))
-}
-
-pub fn apply_dns(api: &Api, node: &Node, image: &str) -> Result<()> {
-    const FORWARD: &str = "forward . /etc/resolv.conf";
-    // CoreDNS exits if it is told to forward and finds no server to forward to. Yet one control
-    // plane that has lost its own must not take forwarding from the whole cluster.
-    let present = api.get("/api/v1/namespaces/kube-system/configmaps/coredns")?;
-    let forwards = host::resolver::has_upstream()?
-        || present.is_some_and(|it| it["data"].to_string().contains(FORWARD));
-    let mut values = node.values();
-    let forward = if forwards { FORWARD } else { "" };
-    values.extend([("coredns_image", image.into()), ("forward", forward.into())]);
-    for object in manifest("coredns", &values)? {
-        // Set only at its creation, so that the operator's scaling lasts.
-        if object["kind"] == "Deployment" && !node.is_alone() {
-            let mut first = object.clone();
-            first["spec"]["replicas"] = 2.into();
-            api.create("/apis/apps/v1/namespaces/kube-system/deployments", &first)?;
-        }
-        api.apply(&object)?;
-    }
-    Ok(())
+/// The role bindings that nodes and administrators need.
+pub fn grant_access(api: &Api) -> Result<()> {
+    let text = fs_err::read_to_string(ACCESS)?;
+    let mut objects = yaml_serde::Deserializer::from_str(&text).map(Value::deserialize);
+    objects.try_for_each(|object| api.apply(&object.context(ACCESS)?).map(drop))
 }
 
 /// Registers a control plane ahead of its kubelet, and returns its Node.

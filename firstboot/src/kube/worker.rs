@@ -1,5 +1,7 @@
 //! What every node runs: containerd, the kubelet and kube-proxy.
 
+use std::path::Path;
+
 use kimg_firstboot::config::{Component, Invitation};
 use kimg_firstboot::pki::Subject;
 use serde_json::json;
@@ -9,6 +11,7 @@ use super::{Server, containerd, kubeconfig, plan_client};
 use crate::plan::Content::{Private, Public, Template};
 use crate::plan::{Ca, Node, Plan};
 
+const CREDENTIAL_PROVIDERS: &str = "/usr/lib/kimg/credential-providers.yaml";
 const KUBELET_DROP_INS: &str = "/etc/kubernetes/kubelet.conf.d";
 
 pub fn plan(plan: &mut Plan, node: &Node) {
@@ -55,6 +58,14 @@ fn kubelet(plan: &mut Plan, node: &Node) {
         node.labels().iter().map(|(key, value)| format!("{key}={value}")).collect();
     let addresses: Vec<_> = node.link.addresses().map(|address| address.to_string()).collect();
     let config = plan.file("/var/lib/kubelet/config.yaml", Template);
+    if Path::new(CREDENTIAL_PROVIDERS).exists() {
+        plan.command(Component::Kubelet)
+            .flag("image-credential-provider-config", CREDENTIAL_PROVIDERS)
+            .flag(
+                "image-credential-provider-bin-dir",
+                CREDENTIAL_PROVIDERS.trim_end_matches(".yaml"),
+            );
+    }
     if node.in_container {
         plan.file(format!("{KUBELET_DROP_INS}/10-container.conf"), Template);
     }

@@ -1,12 +1,13 @@
 //! What can be asked of an agent, and what it says.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::net::Ipv4Addr;
 
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use time::OffsetDateTime;
 
+use crate::addon::State;
 use crate::config::{Component, DnsName, Edition, Host, Span};
 use crate::image::delta::Piece;
 use crate::image::{Image, ImageId, Update};
@@ -155,6 +156,8 @@ pub struct Status {
     #[serde(with = "time::serde::rfc3339::option")]
     pub last_backup: Option<OffsetDateTime>,
     pub backup_trouble: Option<String>,
+    /// From a control plane that has seen to them under its present settings.
+    pub addons: Option<BTreeMap<String, State>>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]

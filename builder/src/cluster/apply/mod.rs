@@ -12,7 +12,7 @@ use kimg_firstboot::config::{Edition, Host, RoleName, Settings};
 use super::roll::{self, UPWARDS};
 use super::session::Session;
 use super::survey::{self, Member};
-use super::{configure, node_config, printable, quorum};
+use super::{addons, configure, node_config, printable, quorum};
 use crate::problem::Problem;
 use crate::progress;
 
@@ -58,6 +58,7 @@ pub fn run(session: &Session, file: &Path, args: &configure::Args) -> Result<()>
     for reason in difference::outdates_user_data(&old.settings, &new.settings) {
         progress::note(format_args!("note: replace stored user-data: {reason}"));
     }
+    let addons = addons::Before::of(&members);
     marks::update_all(session, &old.settings, &new.settings)?;
     args.roll(session, &UPWARDS, &new)?;
     configure::publish(session, &new)?;
@@ -69,6 +70,7 @@ pub fn run(session: &Session, file: &Path, args: &configure::Args) -> Result<()>
         Ok(_) => configure::lacking(it, &new).map(|_| "it lacks the change".into()),
         Err(_) => it.trouble().filter(|_| it.node.is_some() || voters.contains(&it.host)),
     })?;
+    addons.await_recovery(session)?;
     progress::note(format_args!("every node has revision {}", new.settings.revision));
     Ok(())
 }

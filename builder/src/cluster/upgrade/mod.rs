@@ -17,7 +17,7 @@ use self::stage::Stager;
 use super::roll::{self, Turn, UPWARDS};
 use super::session::Session;
 use super::survey::{self, Member};
-use super::{backup, quorum};
+use super::{addons, backup, quorum};
 use crate::format::update::UpdateFile;
 use crate::problem::Problem;
 use crate::{parallel, progress};
@@ -89,7 +89,7 @@ impl<'a> Upgrade<'a> {
         }
         let of_role = |role| members.iter().filter(move |it| it.role == role && self.is_due(it));
         let due: Vec<_> = roles.into_iter().flat_map(of_role).collect();
-        let mut report = Report::default();
+        let (mut report, addons) = (Report::default(), addons::Before::of(&members));
         if !due.is_empty() {
             if !session.consent.to(&self.describe(&due))? {
                 return Ok(report);
@@ -105,9 +105,15 @@ impl<'a> Upgrade<'a> {
                 );
                 // The next role's versions were checked against this one's end.
                 self.check_end(session, |it| it.role == role)?;
+                if role == RoleName::ControlPlane {
+                    addons.await_recovery(session)?;
+                }
             }
         }
         self.check_end(session, |_| true)?;
+        if !session.consent.dry_run {
+            addons.await_recovery(session)?;
+        }
         report.bytes_moved =
             self.stager.as_ref().map_or(0, |it| it.bytes_moved.load(Ordering::Relaxed));
         progress::note(if report.turns.is_empty() { "no node needs a change" } else { "done" });

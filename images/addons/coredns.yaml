@@ -29,16 +29,17 @@ data:
         errors
         health
         ready
-        kubernetes ${dns_domain} in-addr.arpa ip6.arpa {
+        kubernetes ${kimg.dns_domain} in-addr.arpa ip6.arpa {
             pods insecure
             fallthrough in-addr.arpa ip6.arpa
         }
-        ${forward}
+        ${kimg.dns_forward}
         cache 30
         loop
         reload
         loadbalance
     }
+    import /etc/coredns/custom/*.server
 ---
 apiVersion: v1
 kind: Service
@@ -47,7 +48,7 @@ metadata:
   namespace: kube-system
   labels: { k8s-app: kube-dns, kubernetes.io/name: CoreDNS }
 spec:
-  clusterIP: "${dns_service}"
+  clusterIP: "${kimg.dns_service}"
   selector: { k8s-app: kube-dns }
   ports:
     - { name: dns, port: 53, protocol: UDP }
@@ -62,6 +63,7 @@ metadata:
   name: coredns
   namespace: kube-system
   labels: { k8s-app: kube-dns }
+  annotations: { kimg/initial-replicas: "${kimg.dns_replicas}" }
 spec:
   # A node takes one replica, so the old must make room for the new.
   strategy:
@@ -95,7 +97,7 @@ spec:
           - { name: net.ipv4.ip_unprivileged_port_start, value: "53" }
       containers:
         - name: coredns
-          image: "${coredns_image}"
+          image: "${kimg.image.coredns}"
           imagePullPolicy: IfNotPresent
           args: [-conf, /etc/coredns/Corefile]
           resources:
@@ -116,6 +118,10 @@ spec:
             timeoutSeconds: 5
           volumeMounts:
             - { name: config, mountPath: /etc/coredns, readOnly: true }
+            - { name: custom, mountPath: /etc/coredns/custom, readOnly: true }
       volumes:
         - name: config
           configMap: { name: coredns }
+        # For more zones, in files called NAME.server.
+        - name: custom
+          configMap: { name: coredns-custom, optional: true }

@@ -70,9 +70,9 @@ spec:
         - operator: Exists
       containers:
         - name: kube-router
-          image: "${image}"
+          image: "${kimg.image.kube-router}"
           imagePullPolicy: IfNotPresent
-          args: [] # The agent fills these in, with `flags.kube-router`.
+          args: ["${kimg.kube_router_flags}"]
           env:
             - name: NODE_NAME
               valueFrom: { fieldRef: { fieldPath: spec.nodeName } }
@@ -98,7 +98,7 @@ spec:
         - name: cni
           hostPath: { path: /etc/cni/net.d, type: Directory }
         - name: kubeconfig
-          hostPath: { path: "${kubeconfig}", type: File }
+          hostPath: { path: /run/kimg/kube-router.conf, type: File }
         - name: modules
           hostPath: { path: /usr/lib/modules, type: Directory }
         - name: xtables-lock

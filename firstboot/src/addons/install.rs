@@ -1,0 +1,204 @@
+//! Applies an add-on's objects, and prunes those that no add-on has any more.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use anyhow::{Context, Result, ensure};
+use kimg_firstboot::addon::{OWN_API, State, title};
+use serde_json::{Value, json};
+
+use super::choose::Chosen;
+use super::discovery::{Discovery, identity};
+use super::ledger::Ledger;
+use super::{pods, readiness, secrets};
+use crate::host;
+use crate::kube::api::Api;
+use crate::plan::Node;
+
+const NAMESPACES: &str = "/api/v1/namespaces";
+
+/// Deleting one of these would delete users' data.
+const NEVER_PRUNED: [&str; 4] =
+    ["Namespace", "PersistentVolume", "PersistentVolumeClaim", "CustomResourceDefinition"];
+
+pub struct Installer<'a> {
+    api: &'a Api,
+    node: &'a Node<'a>,
+    ledger: Ledger<'a>,
+    discovery: Discovery,
+    /// The paths of each add-on whose objects are all in place, with whether each may be pruned.
+    whole: BTreeMap<String, BTreeMap<String, bool>>,
+}
+
+fn annotation<'a>(object: &'a Value, key: &str) -> &'a Value {
+    &object["metadata"]["annotations"][key]
+}
+
+fn may_be_pruned(object: &Value) -> bool {
+    NEVER_PRUNED.iter().all(|kind| object["kind"] != *kind)
+        && annotation(object, "kimg/keep").is_null()
+        && annotation(object, "helm.sh/resource-policy") != "keep"
+}
+
+impl<'a> Installer<'a> {
+    pub fn new(api: &'a Api, node: &'a Node, ledger: Ledger<'a>) -> Self {
+        Self { api, node, ledger, discovery: Discovery::default(), whole: BTreeMap::new() }
+    }
+
+    /// Also gives whether all its objects are in place. Unless it `is_due`, they are only looked at.
+    pub fn install(
+        &mut self,
+        chosen: &Chosen,
+        is_due: bool,
+        blocker: Option<&String>,
+    ) -> Result<(State, bool)> {
+        let (addon, mut paths) = (&chosen.addon, BTreeMap::new());
+        let mut objects = chosen.objects(self.api, self.node)?;
+        // Certificates are renewed whatever else it waits for.
+        objects.retain(|object| blocker.is_none() || object["apiVersion"] == OWN_API);
+        if is_due && self.api.get(&format!("{NAMESPACES}/{}", addon.namespace))?.is_none() {
+            self.api.create(NAMESPACES, &json!({ "metadata": { "name": addon.namespace } }))?;
+        }
+        let (mut state, mut is_whole) = (State::Ready, blocker.is_none());
+        let mut failure = None;
+        for mut object in objects {
+            let name = title(&object);
+            match self.place(&mut object, chosen, is_due).context(name.clone()) {
+                Ok(Some((path, own))) => {
+                    paths.insert(path, may_be_pruned(&object));
+                    state = readiness::worse(state, own, &name);
+                }
+                Ok(None) => {
+                    (state, is_whole) =
+                        (State::Waiting(format!("{name}: its kind to be defined")), false);
+                    break;
+                }
+                Err(error) => {
+                    failure = Some(error);
+                    break;
+                }
+            }
+        }
+        let mut recorded =
+            self.ledger.inventory().find(|(name, _)| *name == addon.name).unwrap_or_default().1;
+        recorded.extend(
+            paths.iter().filter(|(_, is_prunable)| **is_prunable).map(|(path, _)| path.clone()),
+        );
+        self.ledger.record(&addon.name, &recorded)?;
+        failure.map_or(Ok(()), Err)?;
+        if is_whole {
+            self.whole.insert(addon.name.clone(), paths);
+        }
+        Ok((blocker.map_or(state, |name| State::Waiting(format!("the add-on {name}"))), is_whole))
+    }
+
+    /// Gives its path and how it is doing, or `None` if its kind is not defined yet.
+    fn place(
+        &mut self,
+        object: &mut Value,
+        chosen: &Chosen,
+        is_due: bool,
+    ) -> Result<Option<(String, State)>> {
+        let order = (object["apiVersion"] == OWN_API).then(|| object["spec"].take());
+        if order.is_some() {
+            *object = json!({ "apiVersion": "v1", "kind": "Secret", "metadata": object["metadata"].take() });
+        }
+        let Some(path) = self.discovery.place(self.api, object, &chosen.addon.namespace)? else {
+            return Ok(None);
+        };
+        let is_paced = chosen.addon.is_network && object["kind"] == "DaemonSet";
+        if is_paced {
+            object["spec"]["updateStrategy"] = json!({ "type": "OnDelete" });
+        }
+        let state = if let Some(order) = order {
+            if secrets::fill(object, order, self.api.get(&path)?.as_ref(), self.node)? {
+                self.apply(&path, object)?;
+            }
+            State::Ready
+        } else if object["kind"] == "Job" {
+            self.run_job(&path, object)?
+        } else if is_due || readiness::can_be_unready(object) {
+            let present = if is_due { None } else { self.api.get(&path)? };
+            let live = present.map_or_else(|| self.apply(&path, object), Ok)?;
+            match readiness::of(&live) {
+                state if is_paced => {
+                    pods::replace_next(self.api, self.node, &live)?.unwrap_or(state)
+                }
+                state => state,
+            }
+        } else {
+            State::Ready
+        };
+        Ok(Some((path, state)))
+    }
+
+    fn apply(&self, path: &str, object: &mut Value) -> Result<Value> {
+        let annotations =
+            object.pointer_mut("/metadata/annotations").and_then(Value::as_object_mut);
+        if let Some(replicas) = annotations.and_then(|it| it.remove("kimg/initial-replicas")) {
+            let mut first = object.clone();
+            first["spec"]["replicas"] =
+                replicas.as_str().and_then(|it| it.parse().ok()).unwrap_or(replicas.clone());
+            self.api.relay("POST", path.rsplit_once('/').unwrap_or_default().0, &first)?;
+        }
+        self.api.write(
+            "PATCH",
+            &format!("{path}?fieldManager=kimg&force=true&fieldValidation=Strict"),
+            object,
+        )
+    }
+
+    /// The ledger remembers that it has run, since the Job itself may be deleted.
+    fn run_job(&self, path: &str, job: &mut Value) -> Result<State> {
+        let (key, is_once) = (
+            format!("job.{}", hex::encode(&host::digest(path)[..8])),
+            !annotation(job, "kimg/once").is_null(),
+        );
+        let digest = hex::encode(&host::digest(&job["spec"].to_string())[..8]);
+        if self.ledger.get(&key).is_some_and(|done| is_once || done == digest) {
+            return Ok(State::Ready);
+        }
+        job["metadata"]["annotations"]["kimg/digest"] = digest.as_str().into();
+        job["spec"].as_object_mut().map(|spec| spec.remove("ttlSecondsAfterFinished"));
+        let live = self.api.get(path)?.map_or_else(|| self.apply(path, job), Ok)?;
+        let (state, is_current) =
+            (readiness::of(&live), annotation(&live, "kimg/digest") == &*digest);
+        match state {
+            State::Ready if is_once || is_current => self.ledger.set(&key, Some(&digest))?,
+            // A Job cannot be changed, and one that is to run once must not be cut short.
+            State::Ready | State::Failed(_) if !is_current => {
+                self.delete(path)?;
+                return Ok(State::Waiting("it to start again".into()));
+            }
+            _ => {}
+        }
+        Ok(state)
+    }
+
+    fn delete(&self, path: &str) -> Result<()> {
+        self.api.delete(&format!("{path}?propagationPolicy=Background"))
+    }
+
+    /// An object may have moved to an add-on that is not in place, so that one holds back what it might claim.
+    pub fn prune(&self, chosen: &[Chosen]) -> Result<()> {
+        let wanted = self.whole.values().flat_map(BTreeMap::keys).map(String::as_str);
+        let mut spared: BTreeSet<_> =
+            wanted.chain(self.ledger.others_paths()).map(identity).collect();
+        let is_unfinished = |name: &str| {
+            !self.whole.contains_key(name) && chosen.iter().any(|it| it.addon.name == name)
+        };
+        let (unfinished, finished): (Vec<_>, Vec<_>) =
+            self.ledger.inventory().partition(|(name, _)| is_unfinished(name));
+        spared.extend(unfinished.iter().flat_map(|(_, paths)| paths).map(|path| identity(path)));
+        for (name, paths) in finished {
+            for path in paths.iter().filter(|path| !spared.contains(&identity(path))) {
+                ensure!(path.starts_with("/api"), "the ledger has a line that is not a path");
+                self.delete(path)?;
+                eprintln!("pruned {path}");
+            }
+            let kept =
+                self.whole.get(name).into_iter().flatten().filter(|(_, is_prunable)| **is_prunable);
+            self.ledger.record(name, &kept.map(|(path, _)| path.clone()).collect())?;
+        }
+        Ok(())
+    }
+}
