@@ -40,7 +40,14 @@ impl Order {
 /// Every component reads its files again by itself.
 pub fn renew(node: &Node) -> Result<()> {
     let orders = SIGNED.lock().unwrap().clone();
-    orders.values().try_for_each(|order| order.fill(node))
+    let now = OffsetDateTime::now_utc();
+    // The API server drops its connections to kubelets whenever their client certificate changes.
+    let is_fresh = |Order { pair, least_lifetime: least, .. }: &Order| {
+        let left = end_of(&pair.certificate).map(|end| end - now);
+        *least > node.certificate_lifetime()
+            && left.is_some_and(|it| (*least / 2i32..=*least).contains(&it))
+    };
+    orders.values().filter(|order| !is_fresh(order)).try_for_each(|order| order.fill(node))
 }
 
 pub fn end_of(path: &str) -> Option<OffsetDateTime> {

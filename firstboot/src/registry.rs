@@ -59,6 +59,10 @@ impl BakedImages {
         self.by_name.keys().map(String::as_str).find(|full| short_name(full) == name)
     }
 
+    pub fn names(&self) -> Vec<String> {
+        self.by_name.keys().cloned().collect()
+    }
+
     /// Each image's name less any digest, with its digest.
     pub fn tags(&self) -> impl Iterator<Item = (&str, &str)> {
         self.by_name.iter().map(|(name, it)| (name.split('@').next().unwrap_or(name), &*it.digest))

@@ -142,7 +142,7 @@ fn a_chart_gives_the_same_objects_from_every_source_and_from_a_bundle() {
     ));
     project.run("build");
     for number in 0..sources.len() {
-        let objects = project.image_file(&format!("usr/lib/kimg/addons/a{number}.objects.json"));
+        let objects = project.image_file(&format!("/usr/lib/kimg/addons/a{number}.objects.json"));
         assert_eq!(objects, r#"[{"apiVersion":"v1","kind":"ConfigMap","metadata":{"name":"it"}}]"#);
     }
     let sums = project.sums("out");

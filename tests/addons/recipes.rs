@@ -18,6 +18,7 @@ fn objects_only(name: &str) -> String {
         std::fs::read_to_string(kimg_tests::workspace().join(format!("recipes/{name}.toml")));
     let mut recipe: toml::Table = text.unwrap().parse().unwrap();
     recipe.retain(|key, _| key != "file" && key != "image");
+    recipe["vars"].as_table_mut().unwrap().retain(|key, _| !key.contains("provider"));
     for addon in recipe["addon"].as_array_mut().unwrap() {
         let addon = addon.as_table_mut().unwrap();
         addon.retain(|key, _| key != "after" && key != "network");
@@ -48,7 +49,8 @@ fn the_upstream_recipes_pass_strict_validation() {
     project.shell(&format!("cp -r {:?} .", kimg_tests::workspace().join("recipes/addons")));
     names.iter().for_each(|name| project.write(&format!("{name}.toml"), objects_only(name)));
     let site = Server::of_folder(upstream.into());
-    let hosts = ["raw.githubusercontent.com", "submariner-io.github.io", "open-cluster-management.io"];
+    let hosts =
+        ["raw.githubusercontent.com", "submariner-io.github.io", "open-cluster-management.io"];
     let mirrors = hosts.map(|host| format!("'https://{host}' = '{}/{host}'\n", site.url));
     project.write("config.toml", format!("[mirrors]\n{}", mirrors.concat()));
     project.keep_to_loopback();

@@ -158,3 +158,13 @@ fn folders_of_several_recipes_join() {
     let paths: Vec<_> = project.build().into_keys().collect();
     assert_eq!(paths, ["/", "/etc", "/etc/gone", "/etc/own", "/usr", "/usr/lib"]);
 }
+
+#[test]
+fn bash_reads_the_completions_and_each_command_has_a_man_page() {
+    let project = Project::new("");
+    project.write("completions", project.run("completions bash"));
+    let ask = "set +u; . ./completions; COMP_WORDS=(kimg cluster upg) COMP_CWORD=2; _kimg kimg upg cluster; echo $COMPREPLY";
+    assert_eq!(project.shell(ask), "upgrade");
+    project.run("man pages");
+    assert!(project.read("pages/kimg-cluster-upgrade.1").contains("rollback"));
+}

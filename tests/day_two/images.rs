@@ -15,7 +15,8 @@ pub fn recipe(mark: &str, more: &str) -> String {
         [[file]]\npath = '/etc/mark'\ntext = '{mark}'
         [[file]]\npath = '/usr/lib/cni/bandwidth'\ntext = '{mark}'\nreplace = true
         [[image]]\nname = 'kimg.local/mark:1'\npackages = ['busybox-static']
-        files = [{{ path = '/mark', text = '{mark}' }}]"
+        files = [{{ path = '/mark', text = '{mark}' }}]
+        [[image]]\nname = 'kimg.local/tagged:{mark}'\nfiles = [{{ path = '/mark', text = '{mark}' }}]"
     )
 }
 

@@ -30,6 +30,9 @@ fn a_backup_from_before_a_rotation_restores_and_no_other_file_does() {
     );
     cluster.operate("rotate encryption-key --yes").unwrap();
     keep(&cluster, "after");
+    let name = cluster.operate("backup --list").unwrap();
+    cluster.operate(&format!("backup --fetch {name} -o {backup}.fetched")).unwrap();
+    assert!(fs::read(format!("{backup}.fetched")).unwrap() == bytes);
 
     let other = Project::new("");
     other.write("c.toml", fs::read(&cluster.cluster_file).unwrap());
@@ -87,6 +90,7 @@ fn one_command_recovers_from_a_survivor_and_then_from_nothing() {
         (cluster.ask(IDENTITY), secret(&cluster, "new")),
         (identity.clone(), "plain-new".into())
     );
+    assert_has(&cluster.operate("defragment --yes").unwrap_err(), "held back: ");
     keep(&cluster, "newest");
     start("2");
     // Together they have a quorum of the old members.

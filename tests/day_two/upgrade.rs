@@ -35,6 +35,7 @@ fn a_node_takes_an_image_goes_back_from_a_bad_one_and_rolls_back() {
     assert_eq!(cluster.folder_of("cp1/state/slot-a").metadata().unwrap().len(), 0);
     upgrade(&recipe("new", ""), "--yes").unwrap();
     assert_runs(&cluster, "cp1", "new");
+    assert_has(&cluster.shell("ctr -n k8s.io images list -q"), "kimg.local/tagged:old");
     assert_has(&cluster.operate("status").unwrap(), "a local /etc/issue hides the image's");
 
     cluster.operate("upgrade --rollback --yes").unwrap();

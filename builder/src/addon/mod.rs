@@ -67,10 +67,11 @@ impl Objects {
         Ok(Self(objects))
     }
 
-    /// Those that containers name outright, less the add-on's `unbaked`.
+    /// Those that containers name, less `${kimg.image.NAME}` and the add-on's `unbaked`.
     pub fn images(&self, addon: &Located<Addon>) -> Result<BTreeSet<ImageName>> {
         let is_baked = |image: &&str| {
-            !image.contains(placeholder::OPENING)
+            let name = image.strip_prefix("${kimg.image.").and_then(|it| it.strip_suffix('}'));
+            name.is_none_or(|it| it.contains('}'))
                 && addon.unbaked.iter().all(|it| it != "*" && it != image)
         };
         let workloads = self.0.iter().filter(|it| Turn::of(it) != Turn::Definition);

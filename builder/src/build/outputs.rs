@@ -139,7 +139,11 @@ impl Project {
                 Product::Image(Format::Qcow2) => from_disk(&format::qcow2::write),
                 Product::Image(Format::Gce) => from_disk(&format::gce::write),
                 Product::Image(Format::Iso) => from_disk(&format::iso::write),
-                Product::Image(Format::Update) => from_disk(&format::update::write),
+                Product::Image(Format::Update) => {
+                    let baked =
+                        || assembly.images.iter().map(|(name, _)| name.to_string()).collect();
+                    from_disk(&|disk, file| format::update::write(disk, baked(), file))
+                }
                 Product::Image(Format::Pxe) => unreachable!("its parts are the products"),
                 Product::Netboot(part) => from_disk(&|disk, file| part.write(disk, root, file)),
                 Product::Image(Format::Oci) => {

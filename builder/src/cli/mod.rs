@@ -2,6 +2,7 @@
 
 mod build;
 mod check;
+mod describe;
 mod diff;
 mod init;
 mod inspect;
@@ -15,6 +16,7 @@ mod verify;
 use std::fmt::Display;
 use std::io::Write;
 use std::num::NonZero;
+use std::path::PathBuf;
 use std::process::ExitCode;
 
 use anyhow::Result;
@@ -55,7 +57,7 @@ enum Command {
     Publish(publish::Command),
     /// Rebuild from the locked downloads alone, and compare bytes
     Verify(verify::Args),
-    /// Validate a recipe, a cluster file or user-data
+    /// Validate a recipe, a cluster or fleet file, or user-data
     Check(check::Args),
     /// Show an image's size by input, or who supplied a path
     Inspect(inspect::Args),
@@ -65,12 +67,16 @@ enum Command {
     Run(crate::run::Args),
     /// Netboot the hosts of a cluster file, and install them
     Serve(serve::Args),
-    /// Create a cluster's secrets, and print its user-data and kubeconfigs
+    /// Set up a cluster, and look after it: status, upgrades, backups and keys
     #[command(subcommand)]
     Cluster(cluster::Command),
     /// Look after the store
     #[command(subcommand)]
     Store(store::Command),
+    /// Print a shell's completions
+    Completions { shell: clap_complete::Shell },
+    /// Write a man page for each command
+    Man { folder: PathBuf },
     #[command(hide = true)]
     Sandbox(sandbox::Args),
 }
@@ -107,6 +113,8 @@ impl Cli {
             Command::Serve(args) => serve::run(args)?,
             Command::Cluster(command) => cluster::run(command)?,
             Command::Store(command) => store::run(command)?,
+            Command::Completions { shell } => describe::completions(shell)?,
+            Command::Man { folder } => describe::man(&folder)?,
             Command::Sandbox(args) => {
                 return Ok(sandbox::main(args)?
                     .code()

@@ -169,9 +169,7 @@ impl Agents {
     ) -> Result<T> {
         let of_workers = self.of_workers.read().unwrap();
         let client = match self.role_of(host) {
-            RoleName::Worker => {
-                of_workers.as_ref().context("no control plane vouches for it")?
-            }
+            RoleName::Worker => of_workers.as_ref().context("no control plane vouches for it")?,
             _ => &self.of_listed,
         };
         client.exchange(

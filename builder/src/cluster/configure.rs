@@ -2,9 +2,10 @@
 
 use anyhow::{Context, Result, bail};
 use kimg_firstboot::config::{Edition, PUBLISHED_EDITION, RoleName, Span};
-use kimg_firstboot::remote::{Request, Verdict};
+use kimg_firstboot::remote::{Current, Request, Verdict};
 use serde_json::json;
 
+use super::quorum;
 use super::roll::{self, Batch};
 use super::session::{PATIENCE, Session};
 use super::survey::{self, Member};
@@ -65,7 +66,8 @@ impl Args {
                 it.settings.flags.iter().filter(|(component, _)| component.program() == "etcd");
             flags.map(|(_, flags)| flags.clone()).collect::<Vec<_>>()
         };
-        if member.trouble().is_none() && etcd_flags(edition) != etcd_flags(&agents.current) {
+        let present = || agents.ask::<Current>(&member.host, &Request::Edition);
+        if quorum::has_healthy_etcd(member) && etcd_flags(&own) != etcd_flags(&present()?.edition) {
             roll::await_spare(session, member, PATIENCE)?;
         }
         let keep = Request::KeepEdition(own.digest());

@@ -19,7 +19,7 @@ pub fn run(session: &Session) -> Result<()> {
     }
     let size = |status: &Status| DecimalBytes(status.etcd.as_ref().map_or(0, |etcd| etcd.bytes));
     let is_any_well = members.iter().any(|it| it.trouble().is_none());
-    for member in &members {
+    for member in members.iter().filter(|it| it.status.is_ok()) {
         // Where all are full, none would ever be spared.
         if is_any_well && member.trouble().is_none() {
             roll::await_spare(session, member, PATIENCE)?;
@@ -31,5 +31,5 @@ pub fn run(session: &Session) -> Result<()> {
             size(&member.ask_status(agents)?)
         ));
     }
-    Ok(())
+    roll::check_end(&members, |it| it.status.clone().err())
 }

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use anyhow::{Context, Result, bail};
-use kimg_firstboot::config::Settings;
+use kimg_firstboot::config::{AddonChoice, Settings};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use toml::Spanned;
@@ -127,7 +127,8 @@ impl Fleet {
         let mut settings = Settings { fleet: None, ..self.members[position].own.clone() };
         settings.fleet_members = self.members.iter().map(|it| it.own.name.clone()).collect();
         let placements = || self.written.addon.iter().map(Spanned::get_ref);
-        for Placement { name, .. } in placements() {
+        let own = self.members.iter().flat_map(|it| it.own.addons.keys());
+        for name in placements().map(|it| &it.name).chain(own) {
             let chosen = |at: usize| {
                 placements().filter(move |it| {
                     it.name == *name && it.chooses(self.written.cluster[at].get_ref())
@@ -135,15 +136,16 @@ impl Fleet {
             };
             let own =
                 |at: usize| self.members[at].own.addons.get(name).cloned().unwrap_or_default();
-            let has_it = |at: &usize| own(*at).enabled.unwrap_or(chosen(*at).next().is_some());
-            let choice = settings.addons.entry(name.clone()).or_default();
-            choice.enabled = Some(has_it(&position));
-            choice.with =
-                chosen(position).flat_map(|it| it.with.clone()).chain(own(position).with).collect();
-            choice.peers = (0..self.members.len())
-                .filter(has_it)
-                .map(|at| self.members[at].own.name.clone())
-                .collect();
+            let is_placed = placements().any(|it| it.name == *name);
+            let is_on = |at| own(at).enabled.or(is_placed.then(|| chosen(at).next().is_some()));
+            let with = chosen(position).flat_map(|it| it.with.clone()).chain(own(position).with);
+            let all = self.members.iter().enumerate();
+            let in_fleet =
+                all.filter_map(|(at, it)| Some((it.own.name.clone(), is_on(at)?))).collect();
+            settings.addons.insert(
+                name.clone(),
+                AddonChoice { enabled: is_on(position), with: with.collect(), in_fleet },
+            );
         }
         settings
     }
@@ -167,9 +169,8 @@ fn clash(a: &Settings, b: &Settings) -> Option<String> {
     if a.name == b.name {
         return Some(format!("two clusters are called {}", a.name));
     }
-    let ranges = |of: &Settings| {
-        Vec::from_iter(of.families().flat_map(|it| [it.pods, it.services]))
-    };
+    let ranges =
+        |of: &Settings| Vec::from_iter(of.families().flat_map(|it| [it.pods, it.services]));
     let (theirs, own) = (ranges(a), ranges(b));
     let pairs = own.iter().flat_map(|own| theirs.iter().map(move |theirs| (own, theirs)));
     let (own, theirs) =

@@ -98,13 +98,12 @@ pub enum Command {
     Upgrade(Change<upgrade::Args>),
     /// Drain and reboot the nodes, in a safe order
     Reboot(Change<roll::Args>),
-    /// Take a backup now
+    /// Take a backup now, or fetch an earlier one
     Backup {
         #[command(flatten)]
         remote: Remote,
-        /// Also write it here
-        #[arg(short, long, value_name = "FILE")]
-        output: Option<PathBuf>,
+        #[command(flatten)]
+        args: backup::Args,
     },
     /// Start the cluster anew, from a surviving member or a backup
     Restore(Change<restore::Args>),
@@ -226,9 +225,7 @@ pub fn run(command: Command) -> Result<()> {
                 if failed { Request::FailedBoot } else { Request::Logs { component, lines } };
             logs(&remote.agents()?, node, &request)?
         }
-        Command::Backup { remote, output } => {
-            backup::take(&remote.agents()?, output.as_deref())? + "\n"
-        }
+        Command::Backup { remote, args } => backup::run(&remote.agents()?, &args)?,
         Command::Found(it) => return found::run(&it.remote.agents()?, it.consent),
         Command::Apply(it) => {
             return it

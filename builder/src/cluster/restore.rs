@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
 use kimg_firstboot::archive::{self, Header};
-use kimg_firstboot::config::{Edition, Keys, RoleName, Secrets};
+use kimg_firstboot::config::{Edition, Keys, Secrets};
 use kimg_firstboot::remote::{Payload, Request};
 use kimg_firstboot::standing::{Stage, Standing};
 use tempfile::NamedTempFile;
@@ -14,7 +14,7 @@ use time::OffsetDateTime;
 use super::session::{PATIENCE, Session};
 use super::survey::{self, Member};
 use super::upgrade::skew;
-use super::{configure, quorum};
+use super::{apply, configure, quorum};
 use crate::problem::Problem;
 use crate::progress;
 
@@ -74,7 +74,7 @@ pub fn run(session: &Session, args: &Args, backup: Option<Backup>) -> Result<()>
             check_backup(&seats, backup)?,
             format!("the backup of {}", backup.header.taken.truncate_to_second()),
         ),
-        None if listed.iter().any(quorum::is_healthy_voter) => {
+        None if listed.iter().any(quorum::has_healthy_etcd) => {
             progress::note("etcd has a quorum, so there is nothing to restore");
             return if newest > 0 && !session.consent.dry_run {
                 await_all(session, newest)
@@ -93,8 +93,13 @@ pub fn run(session: &Session, args: &Args, backup: Option<Backup>) -> Result<()>
 
     let keys =
         agents.current.keys.clone().into_iter().chain(backup.as_ref().map(|it| it.keys.clone()));
-    let edition = Edition { keys: keys.reduce(Keys::joined), ..agents.current.clone() };
-    for member in listed.iter().filter(|it| it.role == RoleName::ControlPlane) {
+    let mut edition = Edition { keys: keys.reduce(Keys::joined), ..agents.current.clone() };
+    // Blank nodes have the settings of their user-data, which may be from before an `apply`.
+    if agents.wanted.revision > edition.settings.revision {
+        edition = apply::edition_of(agents, &edition)?;
+        edition.settings.revision = agents.wanted.revision;
+    }
+    for member in &listed {
         configure::impose(session, member, &edition)?;
     }
     // Later than any restore by an operator whose clock was right, even one that no node here knows of.

@@ -86,7 +86,12 @@ impl Args {
             drain::nodes(session)
                 .map(|all| Vec::from_iter(all.into_iter().filter(drain::is_marked)))
         };
-        let left = if session.consent.dry_run { Vec::new() } else { marked()? };
+        let is_down = !quorum::is_any_serving(&survey::of_listed(session.agents));
+        let left = if session.consent.dry_run {
+            Vec::new()
+        } else {
+            marked().or_else(|error| if is_down { Ok(Vec::new()) } else { Err(error) })?
+        };
         let was_left =
             |member: &Member| left.iter().any(|node| member.is_called(drain::name_of(node)));
         let began = Instant::now();
@@ -145,7 +150,8 @@ impl Args {
                 return Ok(turns);
             }
             // With nowhere to go, evicted pods would only be down for longer.
-            let has_refuge = all.iter().filter(|it| it.node.is_some()).count() > 1;
+            let has_refuge = all.iter().filter(|it| it.node.is_some()).count() > 1
+                && quorum::is_any_serving(&all);
             let batch = self.batch.of(&due, &all);
             let visit = |member| self.visit(session, member, prepare(member)?, has_refuge);
             turns.extend(parallel::map(batch, batch.len(), visit)?);

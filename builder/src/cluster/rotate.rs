@@ -12,7 +12,7 @@ use time::OffsetDateTime;
 
 use super::access::Cluster;
 use super::session::Session;
-use super::{configure, roll, secrets, survey};
+use super::{configure, quorum, roll, secrets, survey};
 use crate::problem::Problem;
 use crate::progress;
 
@@ -110,8 +110,8 @@ pub fn run(session: &Session, cluster: &Cluster, secrets: &Secrets, args: &Args)
     }
     match args.what {
         Secret::EncryptionKey => {
-            let count: usize =
-                agents.ask(&agents.cluster().control_plane[0], &Request::RewriteSecrets)?;
+            let host = survey::control_plane(agents)?.host;
+            let count: usize = agents.ask(&host, &Request::RewriteSecrets)?;
             progress::note(format_args!("encrypted {count} Secrets anew"));
         }
         Secret::JoinToken if !args.retire => {
@@ -138,9 +138,11 @@ pub fn run(session: &Session, cluster: &Cluster, secrets: &Secrets, args: &Args)
 
 /// A control plane that is cut off, and not merely off, could not read what the others then write.
 fn check_end(session: &Session, role: RoleName, edition: &Edition) -> Result<()> {
-    roll::check_end(&survey::of_all(session.agents, &[]), |it| match &it.status {
+    let members = survey::of_all(session.agents, &[]);
+    let voters = quorum::voters(&members);
+    roll::check_end(&members, |it| match &it.status {
         _ if it.role != role => None,
         Ok(_) => configure::lacking(it, edition).map(|_| "it lacks the change".into()),
-        Err(_) => it.trouble().filter(|_| it.node.is_some()),
+        Err(_) => it.trouble().filter(|_| it.node.is_some() || voters.contains(&it.host)),
     })
 }

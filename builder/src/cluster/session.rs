@@ -14,7 +14,7 @@ use serde_json::Value;
 
 use super::access::Consent;
 use super::agents::Agents;
-use super::printable;
+use super::{printable, quorum, survey};
 use crate::problem::Problem;
 use crate::progress;
 
@@ -90,12 +90,11 @@ impl<'a> Session<'a> {
     /// Seats are asked in order, so that of two commands one gets all.
     fn acquire(&self, needs: Needs) -> Result<()> {
         let (seats, began) = (self.agents.cluster().etcd_seats(), Instant::now());
-        let needed = if needs == Needs::Majority { seats.len() / 2 + 1 } else { 1 };
         self.wait("the cluster's lock", PATIENCE, || {
-            let mut granted = 0;
+            let mut granted = Vec::new();
             for seat in seats {
                 match self.agents.ask::<Option<String>>(seat, &self.lock(LOCK_SECONDS)) {
-                    Ok(None) => granted += 1,
+                    Ok(None) => granted.push(seat.clone()),
                     Ok(Some(other)) if began.elapsed().as_secs() > (LOCK_SECONDS + 3).into() => {
                         let cause = format!("the cluster is locked for {}", printable(&other));
                         bail!(Problem::new(cause).hint("wait until that has ended"));
@@ -104,17 +103,30 @@ impl<'a> Session<'a> {
                     Err(_) => {}
                 }
             }
-            Ok((granted >= needed)
-                .then_some(())
-                .ok_or(format!("{needed} of the nodes that run etcd to answer")))
+            let is_enough = match needs {
+                Needs::Anyone => !granted.is_empty(),
+                Needs::Majority => {
+                    granted.len() > seats.len() / 2 || self.has_most_voters(&granted)
+                }
+            };
+            Ok(is_enough.then_some(()).ok_or("most of the nodes that run etcd to answer".into()))
         })
+    }
+
+    /// After a restore, most seats may be empty.
+    fn has_most_voters(&self, granted: &[Host]) -> bool {
+        let mut listed = survey::of_listed(self.agents);
+        listed.retain(quorum::has_healthy_etcd);
+        let voters = quorum::voters(&listed);
+        voters.iter().filter(|it| granted.contains(it)).count() > voters.len() / 2
     }
 
     fn renew(&self, seconds: u32) {
         let seats = self.agents.cluster().etcd_seats();
         let answers = self.agents.ask_each::<Option<String>>(seats, &self.lock(seconds));
-        let mut others: Vec<_> = answers.into_iter().filter_map(|(_, other)| other.ok()?).collect();
-        if others.len() > seats.len() / 2 {
+        let answers: Vec<_> = answers.into_iter().flat_map(|(_, other)| other).collect();
+        let mut others: Vec<_> = answers.iter().flatten().cloned().collect();
+        if others.len() > answers.len() / 2 {
             *self.usurper.lock().unwrap() = others.pop();
         }
     }

@@ -91,6 +91,14 @@ pub fn find(agents: &Agents, node: &Host) -> Result<Member> {
     pick(&of_all(agents, &more), &node.to_string()).cloned()
 }
 
+/// A healthy one, if there is any.
+pub fn control_plane(agents: &Agents) -> Result<Member> {
+    let able = of_listed(agents).into_iter();
+    let able = able.filter(|it| it.role == RoleName::ControlPlane && it.status.is_ok());
+    able.min_by_key(|it| it.trouble().is_some())
+        .context(Problem::new("no control plane answers").hint("see `kimg cluster status`"))
+}
+
 pub fn pick<'a>(members: &'a [Member], word: &str) -> Result<&'a Member> {
     members.iter().find(|member| member.is_called(word)).with_context(|| {
         let likely = nearest(word, members.iter().filter_map(Member::name));
@@ -121,7 +129,11 @@ fn member(
     let node = match &status {
         Ok(status) => known.get(status.name.as_str()),
         Err(_) => {
-            known.values().find(|node| node.address.map(Host::Address).as_ref() == Some(&host))
+            let name = host.to_string();
+            known.values().find(|node| match &host {
+                Host::Address(address) => node.address == Some(*address),
+                Host::Name(_) => name == node.name || name.split('.').next() == Some(&node.name),
+            })
         }
     };
     let status = status.map_err(|error| format!("{error:#}"));

@@ -1,7 +1,7 @@
 //! What `kimg cluster upgrade` takes: a disk's root and UKI. Nodes work out the hash tree.
 
 use std::fs::File;
-use std::io::Write;
+use std::io::{BufRead, BufReader, Read, Write};
 use std::os::unix::fs::FileExt;
 use std::path::Path;
 
@@ -17,7 +17,9 @@ use super::verity::hash_blocks;
 use crate::digest::Digest;
 use crate::problem::Problem;
 
-pub fn write(disk: &Disk, mut out: &File) -> Result<()> {
+const MAX_HEADER: u64 = 4 << 20;
+
+pub fn write(disk: &Disk, baked: Vec<String>, mut out: &File) -> Result<()> {
     let (uki, verity) = (disk.boot.uki(&disk.cmdline)?, disk.verity);
     let mut header = serde_json::to_vec(&Update {
         format: Update::FORMAT.into(),
@@ -26,9 +28,9 @@ pub fn write(disk: &Disk, mut out: &File) -> Result<()> {
         verity,
         uki_size: uki.len() as u64,
         uki_sha256: Digest::of(&uki).0,
+        baked,
     })?;
-    ensure!(header.len() < BLOCK as usize, "the recipe has too many [versions]");
-    header.resize(BLOCK as usize - 1, b' ');
+    header.resize((header.len() + 1).next_multiple_of(BLOCK as usize) - 1, b' ');
     header.push(b'\n');
     out.write_all(&header)?;
     disk.copy(disk.slot.start..disk.slot.start + verity.data_blocks * BLOCK, &mut out)?;
@@ -39,6 +41,7 @@ pub fn write(disk: &Disk, mut out: &File) -> Result<()> {
 pub struct UpdateFile {
     file: File,
     pub header: Update,
+    header_blocks: u64,
     hashes: Vec<Hash>,
 }
 
@@ -52,21 +55,22 @@ impl UpdateFile {
     }
 
     fn read(file: File) -> Result<Self> {
-        let mut first = [0; BLOCK as usize];
+        let mut first = Vec::new();
+        BufReader::new((&file).take(MAX_HEADER)).read_until(b'\n', &mut first)?;
         let start = format!(r#"{{"format":"{}""#, Update::FORMAT);
-        let is_update =
-            file.read_exact_at(&mut first, 0).is_ok() && first.starts_with(start.as_bytes());
-        ensure!(is_update, "it is not an update");
+        let header_blocks = first.len() as u64 / BLOCK;
+        ensure!(first.starts_with(start.as_bytes()), "it is not an update");
         let header: Update = serde_json::from_slice(&first)?;
         let Update { verity, uki_size, uki_sha256, .. } = header;
-        let blocks = verity.data_blocks.saturating_add(uki_size / BLOCK).saturating_add(1);
+        let blocks =
+            verity.data_blocks.saturating_add(uki_size / BLOCK).saturating_add(header_blocks);
         let len = file.metadata()?.len();
         ensure!(
             verity.data_blocks > 1 && blocks.checked_mul(BLOCK) == Some(len),
             "it is cut short"
         );
 
-        let mut update = Self { file, header, hashes: Vec::new() };
+        let mut update = Self { file, header, header_blocks, hashes: Vec::new() };
         update.hashes = update.hash_all(&verity.salt)?;
         let (found, _) =
             Verity::over(verity.salt, update.hashes[..verity.data_blocks as usize].into());
@@ -77,7 +81,7 @@ impl UpdateFile {
 
     pub fn blocks(&self, first: u64, count: u64) -> Result<Vec<u8>> {
         let mut bytes = vec![0; (count * BLOCK) as usize];
-        self.file.read_exact_at(&mut bytes, (1 + first) * BLOCK)?;
+        self.file.read_exact_at(&mut bytes, (self.header_blocks + first) * BLOCK)?;
         Ok(bytes)
     }
 

@@ -1,11 +1,12 @@
 //! Puts add-ons where control planes look for them.
 
-use anyhow::Result;
+use anyhow::{Result, bail};
 use kimg_firstboot::addon::{self, INDEX, Index, objects_path};
 
 use super::{Assembler, Inode, Supplier, Tree};
 use crate::addon::Objects;
 use crate::digest::Digest;
+use crate::recipe::{Addon, ImageName, Located};
 
 impl Assembler<'_> {
     pub(super) fn add_addons(self, root: &mut Tree) -> Result<()> {
@@ -24,10 +25,9 @@ impl Assembler<'_> {
                 needs_images: objects.needed_images(),
             };
             // A placeholder's image is part of what the add-on is.
-            let names = self.recipe.images.iter().map(|image| &image.name);
-            let needed =
-                names.filter(|name| addon.needs_images.iter().any(|it| it == name.last_name()));
-            let digest = Digest::of_value(&(&addon, &objects.0, Vec::from_iter(needed)));
+            let needed = addon.needs_images.iter().map(|name| self.image_called(name, written));
+            let digest =
+                Digest::of_value(&(&addon, &objects.0, needed.collect::<Result<Vec<_>>>()?));
             if addon.is_network { &mut network } else { &mut rest }.push(digest);
             root.put(
                 &objects_path(&addon.name),
@@ -42,5 +42,18 @@ impl Assembler<'_> {
         let index =
             Index { sets: [network, rest].map(|set| Digest::of_value(&set).short()), addons };
         root.put(INDEX, Inode::file(serde_json::to_vec(&index)?)?, &supplier)
+    }
+
+    fn image_called(self, name: &str, addon: &Located<Addon>) -> Result<Option<ImageName>> {
+        let mut images = self.recipe.images.iter().filter(|it| it.name.last_name() == name);
+        let first = images.next().map(|it| it.name.clone());
+        if let (Some(first), Some(second)) = (&first, images.next()) {
+            let cause = format!(
+                "{} takes the image called `{name}`, and there are {first} and {}",
+                addon.name, second.name
+            );
+            bail!(second.problem(cause).hint("bake only one of them"));
+        }
+        Ok(first)
     }
 }

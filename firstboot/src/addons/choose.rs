@@ -57,7 +57,9 @@ pub fn of_stage(node: &Node, stage: Stage) -> Vec<Chosen> {
         });
     };
     for (name, choice) in &cluster.addons {
-        if choice.enabled != Some(false) && baked.iter().all(|it| it.name != *name) {
+        if choice.enabled.unwrap_or(!choice.with.is_empty())
+            && baked.iter().all(|it| it.name != *name)
+        {
             add(name.clone(), &None, &[], Source::Missing);
         }
     }
@@ -111,7 +113,7 @@ impl Chosen {
                 parameters.get(key).with_context(|| format!("it has no parameter `{key}`"))?.r#type;
             ensure!(wanted.admits(value), "its parameter `{key}` must be {}", wanted.described());
         }
-        let built_in = |key: &str| built_in(api, node, &choice, key);
+        let built_in = |key: &str| built_in(api, node, &self.addon, &choice, key);
         let lookup = |key: &str| match (choice.with.get(key), parameters.get(key)) {
             (Some(given), _) => Ok(given.clone()),
             (None, Some(parameter)) => {
@@ -126,13 +128,22 @@ impl Chosen {
     }
 }
 
-fn built_in(api: &Api, node: &Node, choice: &AddonChoice, key: &str) -> Result<Value> {
+fn built_in(
+    api: &Api,
+    node: &Node,
+    addon: &Addon,
+    choice: &AddonChoice,
+    key: &str,
+) -> Result<Value> {
     let cluster = &node.config.cluster;
     let or_own = |names: &[DnsName]| {
         if names.is_empty() { vec![cluster.name.clone()] } else { names.into() }
     };
     let fleet = or_own(&cluster.fleet_members);
-    let peers = if choice.peers.is_empty() { fleet.clone() } else { choice.peers.clone() };
+    let has_it = |name: &&DnsName| {
+        **name == cluster.name || *choice.in_fleet.get(*name).unwrap_or(&addon.is_enabled)
+    };
+    let peers: Vec<_> = fleet.iter().filter(has_it).collect();
     Ok(match key {
         "api_host" => json!(cluster.endpoint().host),
         "api_port" => json!(cluster.endpoint().port),
@@ -142,7 +153,7 @@ fn built_in(api: &Api, node: &Node, choice: &AddonChoice, key: &str) -> Result<V
         "dns_replicas" => json!(if node.is_alone() { 1 } else { 2 }),
         "dns_service" => json!(cluster.dns_service()),
         "fleet" => json!(fleet),
-        "is_first" => json!(peers[0] == cluster.name),
+        "is_first" => json!(peers.first() == Some(&&cluster.name)),
         "kube_router_flags" => json!(kube_router::flags(node)),
         "peers" => json!(peers),
         "pod_range" => json!(cluster.pod_range),

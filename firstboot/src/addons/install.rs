@@ -2,23 +2,19 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
 use kimg_firstboot::addon::{OWN_API, State, title};
 use serde_json::{Value, json};
 
 use super::choose::Chosen;
 use super::discovery::{Discovery, identity};
 use super::ledger::Ledger;
-use super::{pods, readiness, secrets};
+use super::{pods, prune, readiness, secrets};
 use crate::host;
 use crate::kube::api::Api;
 use crate::plan::Node;
 
 const NAMESPACES: &str = "/api/v1/namespaces";
-
-/// Deleting one of these would delete users' data.
-const NEVER_PRUNED: [&str; 4] =
-    ["Namespace", "PersistentVolume", "PersistentVolumeClaim", "CustomResourceDefinition"];
 
 pub struct Installer<'a> {
     api: &'a Api,
@@ -29,14 +25,8 @@ pub struct Installer<'a> {
     whole: BTreeMap<String, BTreeMap<String, bool>>,
 }
 
-fn annotation<'a>(object: &'a Value, key: &str) -> &'a Value {
+pub fn annotation<'a>(object: &'a Value, key: &str) -> &'a Value {
     &object["metadata"]["annotations"][key]
-}
-
-fn may_be_pruned(object: &Value) -> bool {
-    NEVER_PRUNED.iter().all(|kind| object["kind"] != *kind)
-        && annotation(object, "kimg/keep").is_null()
-        && annotation(object, "helm.sh/resource-policy") != "keep"
 }
 
 impl<'a> Installer<'a> {
@@ -64,7 +54,7 @@ impl<'a> Installer<'a> {
             let name = title(&object);
             match self.place(&mut object, chosen, is_due).context(name.clone()) {
                 Ok(Some((path, own))) => {
-                    paths.insert(path, may_be_pruned(&object));
+                    paths.insert(path, prune::is_allowed(&object));
                     state = readiness::worse(state, own, &name);
                 }
                 Ok(None) => {
@@ -134,17 +124,17 @@ impl<'a> Installer<'a> {
     fn apply(&self, path: &str, object: &mut Value) -> Result<Value> {
         let annotations =
             object.pointer_mut("/metadata/annotations").and_then(Value::as_object_mut);
-        if let Some(replicas) = annotations.and_then(|it| it.remove("kimg/initial-replicas")) {
-            let mut first = object.clone();
-            first["spec"]["replicas"] =
-                replicas.as_str().and_then(|it| it.parse().ok()).unwrap_or(replicas.clone());
-            self.api.relay("POST", path.rsplit_once('/').unwrap_or_default().0, &first)?;
-        }
-        self.api.write(
+        let replicas = annotations.and_then(|it| it.remove("kimg/initial-replicas"));
+        let is_new = replicas.is_some() && self.api.get(path)?.is_none();
+        let applied = self.api.write(
             "PATCH",
             &format!("{path}?fieldManager=kimg&force=true&fieldValidation=Strict"),
             object,
-        )
+        )?;
+        let Some(replicas) = replicas.filter(|_| is_new) else { return Ok(applied) };
+        // Under another manager, or the next apply would take the field away again.
+        let replicas = replicas.as_str().and_then(|it| it.parse().ok()).unwrap_or(replicas);
+        self.api.write("PATCH", path, &json!({ "spec": { "replicas": replicas } }))
     }
 
     /// The ledger remembers that it has run, since the Job itself may be deleted.
@@ -162,11 +152,15 @@ impl<'a> Installer<'a> {
         let live = self.api.get(path)?.map_or_else(|| self.apply(path, job), Ok)?;
         let (state, is_current) =
             (readiness::of(&live), annotation(&live, "kimg/digest") == &*digest);
+        let is_none = |key: &str| live["status"][key].as_u64().unwrap_or_default() == 0;
+        let is_idle = is_none("ready")
+            && is_none("succeeded")
+            && live["status"]["uncountedTerminatedPods"]["succeeded"].is_null();
         match state {
             State::Ready if is_once || is_current => self.ledger.set(&key, Some(&digest))?,
             // A Job cannot be changed, and one that is to run once must not be cut short.
-            State::Ready | State::Failed(_) if !is_current => {
-                self.delete(path)?;
+            _ if !is_current && (!is_once || is_idle) => {
+                prune::delete(self.api, path)?;
                 return Ok(State::Waiting("it to start again".into()));
             }
             _ => {}
@@ -174,12 +168,8 @@ impl<'a> Installer<'a> {
         Ok(state)
     }
 
-    fn delete(&self, path: &str) -> Result<()> {
-        self.api.delete(&format!("{path}?propagationPolicy=Background"))
-    }
-
-    /// An object may have moved to an add-on that is not in place, so that one holds back what it might claim.
-    pub fn prune(&self, chosen: &[Chosen]) -> Result<()> {
+    /// Gives the add-ons whose pruning has failed.
+    pub fn prune(&self, chosen: &[Chosen]) -> Vec<(String, State)> {
         let wanted = self.whole.values().flat_map(BTreeMap::keys).map(String::as_str);
         let mut spared: BTreeSet<_> =
             wanted.chain(self.ledger.others_paths()).map(identity).collect();
@@ -189,16 +179,27 @@ impl<'a> Installer<'a> {
         let (unfinished, finished): (Vec<_>, Vec<_>) =
             self.ledger.inventory().partition(|(name, _)| is_unfinished(name));
         spared.extend(unfinished.iter().flat_map(|(_, paths)| paths).map(|path| identity(path)));
-        for (name, paths) in finished {
-            for path in paths.iter().filter(|path| !spared.contains(&identity(path))) {
-                ensure!(path.starts_with("/api"), "the ledger has a line that is not a path");
-                self.delete(path)?;
-                eprintln!("pruned {path}");
-            }
-            let kept =
-                self.whole.get(name).into_iter().flatten().filter(|(_, is_prunable)| **is_prunable);
-            self.ledger.record(name, &kept.map(|(path, _)| path.clone()).collect())?;
-        }
-        Ok(())
+        // An object may have moved to an add-on that is not in place yet.
+        let claimants = chosen.iter().filter(|it| is_unfinished(&it.addon.name));
+        let claimed: Vec<_> = claimants.map(|it| it.objects(self.api, self.node)).collect();
+        let may_be_claimed = |path: &&String| {
+            let is_it =
+                |object: &Value| object["metadata"]["name"].as_str() == path.rsplit('/').next();
+            claimed.iter().any(|objects| objects.as_ref().map_or(true, |it| it.iter().any(is_it)))
+        };
+        let prune = |name: &str, paths: &BTreeSet<String>| {
+            let dropped = paths.iter().filter(|path| !spared.contains(&identity(path)));
+            let (held, due): (Vec<_>, Vec<_>) = dropped.partition(may_be_claimed);
+            // Backwards, so that Services outlast the objects that their webhooks judge.
+            due.iter().rev().try_for_each(|path| prune::unless_precious(self.api, path))?;
+            let own = self.whole.get(name).into_iter().flatten();
+            let own = own.filter(|(_, is_prunable)| **is_prunable).map(|(path, _)| path);
+            self.ledger.record(name, &own.chain(held).cloned().collect())
+        };
+        let failures =
+            finished.iter().filter_map(|(name, paths)| Some((name, prune(name, paths).err()?)));
+        failures
+            .map(|(name, error)| (name.to_string(), State::Failed(format!("{error:#}"))))
+            .collect()
     }
 }

@@ -62,6 +62,9 @@ impl<'a> Ledger<'a> {
             }
         }
         self.set(&key, Some(own))?;
+        if crate::edition::is_on_trial() {
+            return Ok(Vec::new());
+        }
         self.set("revision", Some(&node.config.cluster.revision.to_string())).map(|()| Vec::new())
     }
 

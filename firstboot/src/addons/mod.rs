@@ -7,6 +7,7 @@ mod discovery;
 mod install;
 mod ledger;
 mod pods;
+mod prune;
 mod readiness;
 mod secrets;
 
@@ -44,10 +45,11 @@ pub fn index() -> Result<Index> {
     Ok(system::load(INDEX)?.unwrap_or_default())
 }
 
-/// Tells control planes which add-ons, and so which container images, this node has.
-pub fn announce(api: &Api, node: &Node) -> Result<()> {
-    let patch =
-        json!({ "metadata": { "annotations": { "kimg/addons": node.addons.sets.join(" ") } } });
+/// Tells control planes which add-ons, and so which container images, this node has. An image on
+/// trial goes only as far as the network, which it needs in order to pass.
+pub fn announce(api: &Api, node: &Node, last: Stage) -> Result<()> {
+    let sets = node.addons.sets[..=last as usize].join(" ");
+    let patch = json!({ "metadata": { "annotations": { "kimg/addons": sets } } });
     api.write("PATCH", &format!("{}/{}", nodes::PATH, node.name), &patch).map(drop)
 }
 
@@ -79,7 +81,10 @@ impl Addons {
     pub fn pass(&self, api: &Api, node: &Node, stage: Stage) -> Result<()> {
         let mut progress = self.progress.lock().unwrap();
         let ledger = Ledger::read(api, stage)?;
-        if edition::is_on_trial() || ledger.revision() > node.config.cluster.revision {
+        // Settings on trial may be what mends the network.
+        if edition::is_on_trial() && stage == Stage::Rest
+            || ledger.revision() > node.config.cluster.revision
+        {
             self.states.lock().unwrap()[stage as usize] = None;
             return Ok(());
         }
@@ -100,7 +105,9 @@ impl Addons {
                 let state = progress.advance(&mut installer, addon, blocker);
                 states.insert(addon.addon.name.clone(), state);
             }
-            installer.prune(&chosen)?;
+            if !edition::is_on_trial() {
+                states.extend(installer.prune(&chosen));
+            }
         }
         self.states.lock().unwrap()[stage as usize] = Some(states);
         Ok(())

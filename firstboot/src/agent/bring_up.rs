@@ -11,7 +11,7 @@ use kimg_firstboot::progress::LAST_STEP;
 use kimg_firstboot::standing::{Roll, Standing, Store};
 
 use super::{Agent, catch_up};
-use crate::addons::Stage;
+use crate::addons::{self, Stage};
 use crate::etcd::membership::Membership;
 use crate::etcd::seat::Seat;
 use crate::etcd::{succession, witness};
@@ -49,6 +49,7 @@ impl Agent<'_> {
     fn stay_retired(&self) -> Result<Infallible, Reported> {
         step("removed", |step| {
             services::kill(&[Kubelet, KubeProxy, KubeControllerManager, KubeScheduler])?;
+            containerd::kill_containers();
             services::stop(KubeApiserver)?;
             step.wait(|| Ok(Poll::Pending("`kimg cluster reset`".into())))
         })
@@ -146,6 +147,7 @@ impl Agent<'_> {
             cni::attach(node, &objects::register(&api, node)?)?;
             services::start(&[Kubelet, KubeControllerManager, KubeScheduler])?;
             objects::grant_access(&api)?;
+            addons::announce(&api, node, Stage::Network)?;
             self.see_to_addons(&api, Stage::Network);
             self.take_up_control_planes_duties(scope, roll);
             self.take_up_nodes_duties(scope);
@@ -197,6 +199,7 @@ impl Agent<'_> {
         })?;
         step("kubelet", |step| {
             services::wait_for(step, Kubelet, || objects::annotate(&api, node))?;
+            addons::announce(&api, node, Stage::Network)?;
             self.take_up_nodes_duties(scope);
             self.await_node(step, &api)?;
             Record::update(node, |_| {})

@@ -14,6 +14,7 @@ use serde_json::{Value, to_value};
 use super::Agent;
 use crate::etcd::gateway::Gateway;
 use crate::etcd::{succession, upkeep};
+use crate::kube::containerd;
 use crate::record::Record;
 use crate::slots::{self, stage, watchdog};
 use crate::{backup, boot, edition, kube, services, step, system};
@@ -71,6 +72,9 @@ impl Agent<'_> {
                 self.lock.take(holder, seconds, Instant::now()).into()
             }
             Request::Api { method, path, body } => {
+                if method != "GET" {
+                    eprintln!("{caller:?} asks the API to {method:?} {path:?}");
+                }
                 to_value(kube::connect(self.node)?.relay(&method, &path, &body)?)?
             }
             Request::Permit(nonce) => {
@@ -90,10 +94,14 @@ impl Agent<'_> {
                 return Ok((to_value(salt)?, marks.into_flattened().into()));
             }
             Request::Stage { update, pieces } => {
-                stage::stage(&update, &pieces, &mut payload)?.into()
+                stage::stage(&update, &pieces, &mut payload)?;
+                containerd::note_spares_images(&update.baked)?.into()
             }
             Request::Reboot(attempt) => {
-                attempt.into_iter().try_for_each(slots::arm)?;
+                if let Some(attempt) = attempt {
+                    containerd::keep_outgoing_images(self.node.images)?;
+                    slots::arm(attempt)?;
+                }
                 step::announce("reboot");
                 then(Sequel::Reboot)
             }
@@ -101,6 +109,10 @@ impl Agent<'_> {
                 let path = backup::take(seat()?)?;
                 let payload = if send { Payload::of_file(&path)? } else { Payload::default() };
                 return Ok((to_value(path)?, payload));
+            }
+            Request::Backups => to_value(backup::names())?,
+            Request::SendBackup(name) => {
+                return Ok((Value::Null, Payload::of_file(&backup::path_of(&name)?)?));
             }
             Request::Restore { generation } => {
                 let has_snapshot = payload.limit() > 0;

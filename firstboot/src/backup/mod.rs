@@ -23,7 +23,8 @@ const SUFFIX: &str = "backup";
 /// What is left free for etcd, which needs 64 MB for each file of its log.
 const HEADROOM: u64 = 256 << 20;
 
-static TAKING: Mutex<()> = Mutex::new(());
+/// Held while a backup is taken or sent.
+static UNSENT: Mutex<Option<PathBuf>> = Mutex::new(None);
 static TROUBLE: Mutex<Option<String>> = Mutex::new(None);
 
 /// The oldest comes first.
@@ -41,19 +42,36 @@ pub fn report() -> (Option<OffsetDateTime>, Option<String>) {
     (all().pop().map(|(taken, _)| taken), TROUBLE.lock().unwrap().clone())
 }
 
+pub fn names() -> Vec<String> {
+    all().iter().filter_map(|(_, path)| Some(path.file_name()?.to_str()?.into())).collect()
+}
+
+pub fn path_of(name: &str) -> Result<PathBuf> {
+    ensure!(names().iter().any(|it| it == name), "it has no backup of that name");
+    Ok(Path::new(FOLDER).join(name))
+}
+
+/// One that does not reach the bucket is still a backup, and only a trouble to report.
 pub fn take(seat: &Seat) -> Result<PathBuf> {
-    let _taking = TAKING.lock().unwrap();
+    let mut unsent = UNSENT.lock().unwrap();
     let outcome = write(seat);
     system::remove_folder(DRAFTS)?;
-    let outcome = outcome.and_then(|path| {
-        let settings = &seat.node.config.cluster.backup;
-        let others = all().into_iter().rev().filter(|(_, other)| *other != path);
-        others.skip(usize::from(settings.keep) - 1).try_for_each(|(_, old)| system::remove(old))?;
-        let uploaded = settings.s3.iter().try_for_each(|it| bucket::upload(seat.node, it, &path));
-        uploaded.context("it is on the node, but did not reach the bucket").map(|()| path)
-    });
-    *TROUBLE.lock().unwrap() = outcome.as_ref().err().map(|error| format!("{error:#}"));
-    outcome
+    let path =
+        outcome.inspect_err(|error| *TROUBLE.lock().unwrap() = Some(format!("{error:#}")))?;
+    let others = all().into_iter().rev().filter(|(_, other)| *other != path);
+    let keep = usize::from(seat.node.config.cluster.backup.keep);
+    others.skip(keep - 1).try_for_each(|(_, old)| system::remove(old))?;
+    *unsent = send(seat, path.clone());
+    Ok(path)
+}
+
+/// Gives it back if it is yet to be sent.
+fn send(seat: &Seat, path: PathBuf) -> Option<PathBuf> {
+    let mut buckets = seat.node.config.cluster.backup.s3.iter();
+    let sent = buckets.try_for_each(|it| bucket::upload(seat.node, it, &path));
+    let sent = sent.context("it is on the node, but did not reach the bucket");
+    *TROUBLE.lock().unwrap() = sent.as_ref().err().map(|error| format!("{error:#}"));
+    sent.is_err().then_some(path)
 }
 
 fn write(seat: &Seat) -> Result<PathBuf> {
@@ -92,5 +110,12 @@ pub fn keep_to_schedule(seat: &Seat) -> Result<()> {
     std::thread::sleep((every / 2).min(Duration::from_secs(300)));
     let (last, trouble) = report();
     let is_due = last.is_none_or(|last| (OffsetDateTime::now_utc() - last).abs() >= every);
-    if is_due || trouble.is_some() { take(seat).map(drop) } else { Ok(()) }
+    let mut unsent = UNSENT.lock().unwrap();
+    // Taking another for each try would soon push out all the older ones.
+    if is_due || trouble.is_some() && unsent.is_none() {
+        drop(unsent);
+        return take(seat).map(drop);
+    }
+    *unsent = unsent.take().and_then(|path| send(seat, path));
+    Ok(())
 }

@@ -13,9 +13,9 @@ pub struct AddonChoice {
     #[serde(skip_serializing_if = "Option::is_none")]
     pub enabled: Option<bool>,
     pub with: BTreeMap<String, Value>,
-    /// The clusters that have it too. A fleet fills this in.
-    #[serde(skip_serializing_if = "Vec::is_empty")]
-    pub peers: Vec<DnsName>,
+    /// Whether it is on, for each cluster that says so. A fleet fills this in.
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    pub in_fleet: BTreeMap<DnsName, bool>,
 }
 
 /// A certificate, or else a registry's login.

@@ -44,6 +44,7 @@ pub fn prepare(seat: &Seat, generation: u64, snapshot: Option<&mut dyn Read>) ->
         std::io::copy(snapshot, &mut fs_err::File::create(RECEIVED)?)?;
         snapshot::verify(RECEIVED)?;
     } else {
+        ensure!(!super::is_healthy(Store::Main), "its etcd has a quorum");
         // etcd holds a lock on the file itself.
         fs_err::copy(format!("{}/member/snap/db", Data(Store::Main).folder()), RECEIVED)?;
     }

@@ -68,7 +68,7 @@ impl fmt::Display for Image {
     }
 }
 
-/// The first block of an update file, as a line of JSON. The root's blocks follow, then the UKI's.
+/// Starts an update file, as a line of JSON that is padded to whole blocks. The root's blocks follow, then the UKI's.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Update {
     pub format: String,
@@ -79,6 +79,8 @@ pub struct Update {
     pub uki_size: u64,
     #[serde(with = "hex")]
     pub uki_sha256: [u8; 32],
+    /// The names of its container images.
+    pub baked: Vec<String>,
 }
 
 impl Update {

@@ -16,6 +16,7 @@ const HOSTS: &str = "/etc/containerd/certs.d";
 const CAPABILITIES: &str = r#"capabilities = ["pull", "resolve"]"#;
 
 const LAST_BAKED: &str = "/var/lib/kimg/baked.v1.json";
+const SPARE_BAKED: &str = "/var/lib/kimg/spare-baked.v1.json";
 
 /// Of registries that the settings no longer list.
 pub fn remove_stale_hosts(cluster: &Settings) -> Result<()> {
@@ -67,6 +68,39 @@ pub fn forget_moved_tags(images: &BakedImages) -> Result<()> {
         Ok(())
     } else {
         system::write(LAST_BAKED, serde_json::to_vec(&known)?, PUBLIC)
+    }
+}
+
+pub fn note_spares_images(names: &[String]) -> Result<()> {
+    system::write(SPARE_BAKED, serde_json::to_vec(names)?, PUBLIC)
+}
+
+/// Pulls the baked images that the spare slot lacks, since pods name them until an upgrade has ended.
+pub fn keep_outgoing_images(images: &BakedImages) -> Result<()> {
+    let (own, spare) = (images.names(), system::load::<Vec<String>>(SPARE_BAKED).ok().flatten());
+    for name in own.iter().filter(|name| spare.as_ref().is_some_and(|it| !it.contains(name))) {
+        let tag = name
+            .split_once('@')
+            .map(|(tag, _)| tag)
+            .filter(|it| it.rsplit('/').next().is_some_and(|last| last.contains(':')));
+        let pull =
+            ["--namespace=k8s.io", "images", "pull", "--hosts-dir", HOSTS, tag.unwrap_or(name)];
+        // The other image may be what this node needs in order to work again.
+        if let Err(error) = system::run("ctr", &pull) {
+            eprintln!("cannot keep {name}: {error:#}");
+        }
+    }
+    note_spares_images(&own)
+}
+
+/// A kubelet that is stopped leaves them running.
+pub fn kill_containers() {
+    let tasks = system::run("ctr", &["--namespace=k8s.io", "tasks", "list", "--quiet"]);
+    for task in tasks.unwrap_or_default().lines() {
+        let _it_may_have_ended = system::run(
+            "ctr",
+            &["--namespace=k8s.io", "tasks", "kill", "--all", "--signal=SIGKILL", task],
+        );
     }
 }
 

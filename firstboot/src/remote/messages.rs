@@ -64,6 +64,9 @@ pub enum Request {
     Backup {
         send: bool,
     },
+    /// Gives the names of those that the node has, the oldest first.
+    Backups,
+    SendBackup(String),
     /// Starts the cluster anew from the snapshot that follows or, if none does, from its own data.
     Restore {
         generation: u64,
@@ -87,6 +90,7 @@ impl Request {
             Self::Stage { .. } => "stage an image",
             Self::Reboot(_) => "reboot",
             Self::Backup { .. } => "take a backup",
+            Self::SendBackup(_) => "send a backup",
             Self::Restore { .. } => "restore",
             Self::Defragment => "defragment",
             Self::RemoveMember(_) => "remove a member",

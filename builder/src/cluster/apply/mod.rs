@@ -9,6 +9,7 @@ use std::path::Path;
 use anyhow::{Context, Result, ensure};
 use kimg_firstboot::config::{Edition, Host, RoleName, Settings};
 
+use super::agents::Agents;
 use super::roll::{self, UPWARDS};
 use super::session::Session;
 use super::survey::{self, Member};
@@ -23,16 +24,7 @@ pub fn run(session: &Session, file: &Path, args: &configure::Args) -> Result<()>
         Problem::new("no control plane answers").hint("see `kimg cluster status`")
     );
     let (old, members) = (&agents.current, survey::of_all(agents, &[]));
-    let settings = Settings {
-        revision: old.settings.revision,
-        cni: agents.wanted.cni.or(old.settings.cni),
-        ..agents.wanted.for_pools(|_| true)
-    };
-    let mut new = Edition {
-        passwords: node_config::passwords(&settings, RoleName::ControlPlane)?,
-        settings,
-        ..old.clone()
-    };
+    let mut new = edition_of(agents, old)?;
     let (mut lines, is_same) = (difference::lines(&old.settings, &new.settings)?, new == *old);
     lines.extend((new.passwords != old.passwords).then(|| "~ a password".into()));
     new.settings.revision =
@@ -59,8 +51,14 @@ pub fn run(session: &Session, file: &Path, args: &configure::Args) -> Result<()>
         progress::note(format_args!("note: replace stored user-data: {reason}"));
     }
     let addons = addons::Before::of(&members);
-    marks::update_all(session, &old.settings, &new.settings)?;
-    args.roll(session, &UPWARDS, &new)?;
+    let mark = || marks::update_all(session, &old.settings, &new.settings);
+    if quorum::is_any_serving(&members) {
+        mark()?;
+    }
+    let rolled = args.roll(session, &UPWARDS, &new);
+    rolled
+        .or_else(|error| take_back_revision(agents, file, new.settings.revision).and(Err(error)))?;
+    mark()?;
     configure::publish(session, &new)?;
 
     let members = survey::of_all(agents, &[]);
@@ -72,6 +70,27 @@ pub fn run(session: &Session, file: &Path, args: &configure::Args) -> Result<()>
     })?;
     addons.await_recovery(session)?;
     progress::note(format_args!("every node has revision {}", new.settings.revision));
+    Ok(())
+}
+
+/// `old`, with what the cluster file says.
+pub fn edition_of(agents: &Agents, old: &Edition) -> Result<Edition> {
+    let settings = Settings {
+        revision: old.settings.revision,
+        cni: agents.wanted.cni.or(old.settings.cni),
+        ..agents.wanted.for_pools(|_| true)
+    };
+    let passwords = node_config::passwords(&settings, RoleName::ControlPlane)?;
+    Ok(Edition { passwords, settings, ..old.clone() })
+}
+
+/// If no node has taken it, the number would let this copy overrule someone else's next change.
+fn take_back_revision(agents: &Agents, file: &Path, new: u32) -> Result<()> {
+    let is_without = |it: &Member| it.status.as_ref().is_ok_and(|it| it.revision < new);
+    if agents.wanted.revision < new && survey::of_listed(agents).iter().all(is_without) {
+        revision::record(file, agents.wanted.revision)?;
+        progress::note(format_args!("{} is back at its last revision", file.display()));
+    }
     Ok(())
 }
 

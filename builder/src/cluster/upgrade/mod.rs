@@ -15,7 +15,7 @@ use serde::Serialize;
 use self::skew::Move;
 use self::stage::Stager;
 use super::roll::{self, Turn, UPWARDS};
-use super::session::Session;
+use super::session::{PATIENCE, Session};
 use super::survey::{self, Member};
 use super::{addons, backup, quorum};
 use crate::format::update::UpdateFile;
@@ -207,7 +207,18 @@ impl<'a> Upgrade<'a> {
     }
 
     fn check_end(&self, session: &Session, counts: impl Fn(&Member) -> bool) -> Result<()> {
-        roll::check_end(&survey::of_all(session.agents, &[]), |member| match &member.status {
+        let is_unwell = |it: &&Member| {
+            let image = self.stager.as_ref().map(|it| it.update.header.image.id);
+            let has_it = |it: &Status| Some(it.slots.running.id) == image && it.trouble.is_some();
+            counts(it) && self.args.roll.chooses(it) && it.status.as_ref().is_ok_and(has_it)
+        };
+        let members = session.wait("the new image", PATIENCE, || {
+            let members = survey::of_all(session.agents, &[]);
+            let unwell = survey::names(members.iter().filter(is_unwell));
+            let is_over = unwell.is_empty() || session.consent.dry_run;
+            Ok(if is_over { Ok(members) } else { Err(format!("{unwell} to be healthy")) })
+        })?;
+        roll::check_end(&members, |member| match &member.status {
             _ if !counts(member) || !self.args.roll.chooses(member) => None,
             Ok(status) => {
                 self.target(member, status).map(|_| format!("it runs {}", status.slots.running))
