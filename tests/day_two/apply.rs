@@ -9,6 +9,7 @@ use kimg_tests::{assert_has, attempt, succeed};
 use crate::edit;
 
 #[test]
+#[ignore = "slow: rolls several changes through a cluster"]
 fn a_change_rolls_through_and_a_bad_one_is_taken_back() {
     let pool = "pools.worker = { labels = { old = 'a', kept = 'a' }, taints = [{ key = 'old', effect = 'PreferNoSchedule' }] }";
     let cluster = Node::configured("kimg:lab", pool, "", "--workers 2 --off w2");

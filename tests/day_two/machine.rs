@@ -23,7 +23,8 @@ fn slots_switch_and_whatever_fails_ends_on_the_last_good_one() {
     let upgrade =
         |recipe: &str, options: &str| attempt(&mut upgrade_to(&node, &project, recipe, options));
     let slot = || {
-        node.operate("status --json").unwrap().split_once(r#""slot": ""#).unwrap().1[..1].to_owned()
+        let status = node.eventually(|| node.operate("status --json"));
+        status.split_once(r#""slot": ""#).unwrap().1[..1].to_owned()
     };
     keep(&node, "data");
     assert_runs(&node, "cp1", "old");
