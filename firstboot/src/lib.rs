@@ -13,3 +13,4 @@ pub mod remote;
 pub mod sigv4;
 pub mod splice;
 pub mod standing;
+pub mod yaml_bounds;

@@ -20,7 +20,8 @@ pub fn is_manifest(path: &ImagePath) -> bool {
 pub fn text(file: impl Read) -> Result<String> {
     let text = std::io::read_to_string(file.take(MAX_BYTES + 1)).context("save it as UTF-8")?;
     ensure!(text.len() as u64 <= MAX_BYTES, "it is over 64 MiB");
-    Ok(text.trim_start_matches('\u{feff}').into())
+    let text = text.trim_start_matches('\u{feff}');
+    kimg_firstboot::yaml_bounds::check(text).map(|()| text.into())
 }
 
 pub fn objects(file: impl Read) -> Result<Vec<Value>> {

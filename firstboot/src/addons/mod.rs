@@ -25,6 +25,7 @@ use self::ledger::Ledger;
 use crate::kube::api::Api;
 use crate::kube::nodes;
 use crate::plan::Node;
+use crate::step::Poll;
 use crate::{edition, system};
 
 const APPLY_AGAIN: Duration = Duration::from_secs(600);
@@ -47,10 +48,13 @@ pub fn index() -> Result<Index> {
 
 /// Tells control planes which add-ons, and so which container images, this node has. An image on
 /// trial goes only as far as the network, which it needs in order to pass.
-pub fn announce(api: &Api, node: &Node, last: Stage) -> Result<()> {
+pub fn announce(api: &Api, node: &Node, last: Stage) -> Poll<()> {
     let sets = node.addons.sets[..=last as usize].join(" ");
     let patch = json!({ "metadata": { "annotations": { "kimg/addons": sets } } });
-    api.write("PATCH", &format!("{}/{}", nodes::PATH, node.name), &patch).map(drop)
+    match api.write("PATCH", &format!("{}/{}", nodes::PATH, node.name), &patch) {
+        Ok(_) => Poll::Ready(()),
+        Err(error) => Poll::Pending(format!("the API to have this Node ({error:#})")),
+    }
 }
 
 #[derive(Default)]

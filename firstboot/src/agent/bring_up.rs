@@ -147,7 +147,7 @@ impl Agent<'_> {
             cni::attach(node, &objects::register(&api, node)?)?;
             services::start(&[Kubelet, KubeControllerManager, KubeScheduler])?;
             objects::grant_access(&api)?;
-            addons::announce(&api, node, Stage::Network)?;
+            step.wait(|| Ok(addons::announce(&api, node, Stage::Network)))?;
             self.see_to_addons(&api, Stage::Network);
             self.take_up_control_planes_duties(scope, roll);
             self.take_up_nodes_duties(scope);
@@ -199,7 +199,7 @@ impl Agent<'_> {
         })?;
         step("kubelet", |step| {
             services::wait_for(step, Kubelet, || objects::annotate(&api, node))?;
-            addons::announce(&api, node, Stage::Network)?;
+            services::wait_for(step, Kubelet, || Ok(addons::announce(&api, node, Stage::Network)))?;
             self.take_up_nodes_duties(scope);
             self.await_node(step, &api)?;
             Record::update(node, |_| {})

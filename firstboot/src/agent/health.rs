@@ -63,14 +63,8 @@ impl Agent<'_> {
             slots::keep()?;
         }
         if !matches!(self.node.config.role, Role::Etcd { .. }) {
-            let announce = || {
-                kube::connect(self.node)
-                    .and_then(|api| addons::announce(&api, self.node, addons::Stage::Rest))
-            };
-            step.wait(|| {
-                Ok(announce()
-                    .map_or_else(|it| Poll::Pending(format!("the API ({it:#})")), Poll::Ready))
-            })?;
+            let api = kube::connect(self.node)?;
+            step.wait(|| Ok(addons::announce(&api, self.node, addons::Stage::Rest)))?;
         }
         Record::update(self.node, |_| {})
     }

@@ -13,7 +13,8 @@ use crate::config::redact;
 pub const BINARY: &str = "!kimg-binary";
 
 pub fn value(text: &str) -> Result<Value> {
-    load(text, None).map_err(|error| anyhow!(redact(&error.to_string())))
+    let loaded = crate::yaml_bounds::check(text).and_then(|()| Ok(load(text, None)?));
+    loaded.map_err(|error| anyhow!(redact(&error.to_string())))
 }
 
 /// The parser tells places only in errors, so this provokes one at `path`.
