@@ -90,7 +90,7 @@ fn one_command_recovers_from_a_survivor_and_then_from_nothing() {
         (cluster.ask(IDENTITY), secret(&cluster, "new")),
         (identity.clone(), "plain-new".into())
     );
-    assert_has(&cluster.operate("defragment --yes").unwrap_err(), "held back: ");
+    assert_has(&cluster.operate("apply --yes").unwrap_err(), "held back: ");
     keep(&cluster, "newest");
     start("2");
     // Together they have a quorum of the old members.
