@@ -44,7 +44,7 @@ fn etcd_nodes_found_by_names_that_resolve_late_and_heal() {
     // They hold a permit, and only the control plane knows that there was a cluster.
     ETCD_NODES.into_iter().for_each(|node| cluster.wipe(node));
     ETCD_NODES.into_iter().for_each(bring_back);
-    cluster.await_trouble("10.0.2.16", "lost the cluster's data");
+    cluster.await_trouble("e1.test", "lost the cluster's data");
     for node in ETCD_NODES {
         assert_eq!(cluster.shell_on(node, "find /var/lib/etcd* -type f"), "");
     }

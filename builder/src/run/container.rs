@@ -70,7 +70,12 @@ pub fn start(
         let servers: Vec<_> = servers.into_iter().map(|server| (server, API_PORT).into()).collect();
         switch.attach(move || doors::lead_to_api(&door, &servers));
     }
-    switch.attach(move || doors::lead_to_agents(&agents, |node| (node, remote::PORT).into()));
+    let nodes = lab.nodes.clone();
+    let locate = move |host: &str| {
+        let named = nodes.iter().find(|node| host.split('.').next() == Some(&node.name));
+        Ok((named.map_or_else(|| host.parse(), |node| Ok(node.address))?, remote::PORT).into())
+    };
+    switch.attach(move || doors::lead_to_agents(&agents, locate));
 
     let start = |node| {
         let (console, terminal) = open_console()?;

@@ -28,11 +28,11 @@ pub fn lead_to_api(door: &TcpListener, servers: &[SocketAddr]) {
     });
 }
 
-pub fn lead_to_agents(door: &TcpListener, locate: impl Fn(Ipv4Addr) -> SocketAddr + Sync) {
+pub fn lead_to_agents(door: &TcpListener, locate: impl Fn(&str) -> Result<SocketAddr> + Sync) {
     carry(door, |client| {
         socks::accept(client, |host, port| {
             ensure!(port == remote::PORT, "not an agent's port");
-            connect(locate(host.parse()?))
+            connect(locate(host)?)
         })
     });
 }

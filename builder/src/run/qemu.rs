@@ -96,7 +96,7 @@ impl Ports {
     pub fn behind(Doors { apis, agents }: Doors) -> Result<Self> {
         let api = apis.into_iter().next().map_or_else(doors::listen, |(door, _)| Ok(door))?;
         let agent = doors::listen()?.local_addr()?;
-        std::thread::spawn(move || doors::lead_to_agents(&agents, |_| agent));
+        std::thread::spawn(move || doors::lead_to_agents(&agents, |_| Ok(agent)));
         Ok(Self { api: api.local_addr()?.port(), agent: agent.port() })
     }
 }
