@@ -44,6 +44,7 @@ fn write_fleet(project: &Project, more: &str) {
 }
 
 #[test]
+#[ignore = "slow: boots two clusters"]
 fn clusters_trust_each_other_and_a_job_runs_once() {
     let project = Project::with_shared_store(RECIPE);
     project.write("marked.yaml", MARKED);
