@@ -41,7 +41,7 @@ fn renewals_fail_no_request_and_a_node_returns_after_its_certificates_have_ended
     kimg_tests::shell(&pki, &format!(
         "for link in *-current.pem; do f=$(basename $(readlink $link))
             openssl req -new -key $f -subj /O=system:nodes/CN=system:node:w1 >request
-            {{ openssl x509 -req -in request -CA {ca}/ca.crt -CAkey {ca}/ca.key -days 0; openssl ec -in $f; }} >new; mv new $f
+            {{ openssl x509 -req -in request -CA {ca}/ca.crt -CAkey {ca}/ca.key -days 0 -extfile <(echo keyUsage=digitalSignature); openssl ec -in $f; }} >new; mv new $f
         done"
     ));
     std::thread::sleep(Duration::from_secs(61));

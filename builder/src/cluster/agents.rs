@@ -1,12 +1,13 @@
 //! Reaching nodes' agents: directly, through a SOCKS proxy, or through a bastion.
 
+use std::io::ErrorKind::WouldBlock;
 use std::io::Write;
 use std::net::{Ipv4Addr, SocketAddr, TcpListener, TcpStream, ToSocketAddrs};
 use std::process::{Child, Stdio};
 use std::sync::RwLock;
 use std::time::Duration;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, anyhow, ensure};
 use kimg_firstboot::config::{Edition, Host, Keys, RoleName, Settings};
 use kimg_firstboot::remote::{self, Client, Current, Payload, Request};
 use serde::de::DeserializeOwned;
@@ -172,12 +173,11 @@ impl Agents {
             RoleName::Worker => of_workers.as_ref().context("no control plane vouches for it")?,
             _ => &self.of_listed,
         };
-        client.exchange(
-            self.route.connect(&host.to_string()).context("no answer")?,
-            request,
-            payload,
-            sink,
-        )
+        let stream = self.route.connect(&host.to_string()).context("no answer")?;
+        client.exchange(stream, request, payload, sink).map_err(|error| {
+            let kind = error.downcast_ref().map(std::io::Error::kind);
+            if kind == Some(WouldBlock) { anyhow!("{host} did not answer in time") } else { error }
+        })
     }
 
     pub fn ask_each<T>(&self, hosts: &[Host], request: &Request) -> Vec<(Host, Result<T>)>

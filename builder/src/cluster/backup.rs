@@ -66,7 +66,7 @@ pub fn take(agents: &Agents, copy: Option<&Path>) -> Result<String> {
         None => ask(&mut std::io::sink()),
     };
     outcome.with_context(|| format!("{member} cannot take a backup"))?;
-    if let Some(trouble) = member.ask_status(agents)?.backup_trouble {
+    if let Some(trouble) = member.ask_status(agents).ok().and_then(|it| it.backup_trouble) {
         progress::note(format_args!("warning: {}", printable(&trouble)));
     }
     Ok(format!("{member}:{}", printable(&path.to_string_lossy())))

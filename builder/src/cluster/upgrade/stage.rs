@@ -72,7 +72,8 @@ impl Stager {
             ));
             anyhow::Ok(())
         };
-        send().with_context(|| format!("cannot stage {image} on {member}"))
+        // A node that has just taken a backup may be slow to answer.
+        send().or_else(|_| send()).with_context(|| format!("cannot stage {image} on {member}"))
     }
 
     fn delta(&self, salt: Option<Hash>, held: &[u8]) -> Result<Arc<Delta>> {
