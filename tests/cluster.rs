@@ -1,11 +1,10 @@
 //! `kimg cluster`, as an operator and a colleague use it.
 
 use std::fs;
-use std::os::unix::fs::PermissionsExt;
 use std::path::PathBuf;
 use std::process::Command;
 
-use kimg_tests::{assert_has, attempt, kimg, shell, succeed};
+use kimg_tests::{assert_has, attempt, kimg, kimg_path, shell, succeed};
 use tempfile::TempDir;
 
 const USER_DATA: &str = "user-data cluster.toml --role control-plane";
@@ -50,10 +49,35 @@ fn git_sees_the_fingerprint_and_not_the_secrets() {
     let checkout = Checkout::new();
     fs::write(checkout.path(".gitignore"), "/out").unwrap();
     succeed(&mut checkout.cluster("init cluster.toml"));
+    for (file, words) in [("user-data", USER_DATA), ("kubeconfig", "kubeconfig cluster.toml")] {
+        succeed(checkout.cluster(words).stdout(fs::File::create(checkout.path(file)).unwrap()));
+    }
+    succeed(&mut checkout.cluster("credential cluster.toml ci -o ci.credential"));
     let seen = checkout.shell("touch out; git init -q; git ls-files --others --exclude-standard");
     assert_eq!(seen, ".gitignore\ncluster.fingerprint\ncluster.toml");
-    let mode = fs::metadata(checkout.path("cluster.secrets")).unwrap().permissions().mode();
-    assert_eq!(mode & 0o777, 0o600);
+    let files = "cluster.secrets user-data kubeconfig ci.credential";
+    assert_eq!(checkout.shell(&format!("stat -c %a {files} | uniq")), "600");
+}
+
+#[test]
+fn a_second_cluster_never_gets_the_firsts_keys() {
+    let checkout = Checkout::initialised();
+    for file in ["cluster.prod", "cluster.dev"] {
+        checkout.shell(&format!("cp cluster.toml {file}"));
+        let mut init = checkout.cluster(&format!("init {file}"));
+        succeed(init.env("KIMG_SECRETS_COMMAND", "cat cluster.secrets"));
+    }
+    assert_eq!(checkout.shell("sort -u *.fingerprint | wc -l"), "3");
+}
+
+#[test]
+fn check_hides_a_cloud_configs_secrets_and_names_its_typos() {
+    let checkout = Checkout::new();
+    let config = "pools.a.cloud_config = '{ runcmd: [hunter2], ssh_authorised_keys: [] }'";
+    fs::write(checkout.path("cluster.toml"), checkout.read("cluster.toml") + config).unwrap();
+    let said = checkout.shell(&format!("{:?} check cluster.toml --json 2>&1", kimg_path()));
+    assert_has(&said, "`ssh_authorised_keys` has no effect");
+    assert!(!said.contains("hunter2"));
 }
 
 #[test]

@@ -7,6 +7,7 @@ use std::str::FromStr;
 
 use hex::FromHex;
 use kimg_firstboot::image::ImageId;
+use schemars::JsonSchema;
 use serde::{Deserialize, Deserializer, Serialize, Serializer, de};
 use sha2::{Digest as _, Sha256};
 use uuid::Uuid;
@@ -14,7 +15,8 @@ use uuid::Uuid;
 /// Covers this kimg's code and the files that it carries.
 pub const FINGERPRINT: &str = env!("KIMG_FINGERPRINT");
 
-#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, JsonSchema)]
+#[schemars(with = "String")]
 pub struct Digest(pub [u8; 32]);
 
 impl Digest {

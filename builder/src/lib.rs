@@ -2,18 +2,20 @@
 
 mod addon;
 mod atomic;
-pub mod build;
+mod build;
 mod bundle;
 pub mod cli;
-pub mod cluster;
+mod cluster;
 mod content;
 mod digest;
 mod format;
+#[cfg(test)]
+mod fuzz;
 mod lock;
 mod oci;
 mod parallel;
 mod path;
-pub mod problem;
+mod problem;
 mod process;
 mod progress;
 mod publish;

@@ -5,6 +5,7 @@ use std::fmt;
 use std::ops::Deref;
 
 use anyhow::{Result, ensure};
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 /// The folders of the root that are links into `/usr` on Debian.
@@ -12,9 +13,12 @@ pub const MERGED: [&str; 4] = ["bin", "lib", "lib64", "sbin"];
 
 const MAX_NAME: usize = 255;
 const MAX_PATH: usize = 4095;
+const MAX_DEPTH: usize = 128;
 
 /// An absolute path with no empty, `.` or `..` part. A folder sorts before what it holds.
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[derive(
+    Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize, JsonSchema,
+)]
 #[serde(try_from = "String")]
 pub struct ImagePath(String);
 
@@ -29,6 +33,7 @@ impl ImagePath {
     }
 
     pub fn join(&self, text: &str) -> Result<Self> {
+        ensure!(text.len() <= MAX_PATH, "`{text:.60}…` is a path of over {MAX_PATH} bytes");
         let mut path = self.0.clone();
         for name in names(text) {
             ensure!(name != "..", "`{text}` leaves its folder through `..`");
@@ -40,6 +45,8 @@ impl ImagePath {
             path.push_str(name);
         }
         ensure!(path.len() <= MAX_PATH, "`{text}` makes a path of over {MAX_PATH} bytes");
+        let is_shallow = path.len() <= 2 * MAX_DEPTH || path.matches('/').count() <= MAX_DEPTH;
+        ensure!(is_shallow, "`{path:.60}…` is over {MAX_DEPTH} folders deep");
         Ok(Self(path))
     }
 

@@ -87,11 +87,27 @@ pub fn render(error: &anyhow::Error) -> String {
             .annotation(AnnotationKind::Primary.span(place.span.clone()))
     });
     let report = [Level::ERROR.secondary_title(&title).elements(snippets)];
-    let text = Renderer::plain().render(&report);
+    let text = without_credentials(&Renderer::plain().render(&report));
     match hint(error, problem.and_then(|problem| problem.hint.as_deref())) {
         Some(hint) => format!("{text}\nhint: {hint}"),
         None => text,
     }
+}
+
+/// With as many stars in the place of each URL's login and query, which may be a token.
+pub fn without_credentials(text: &str) -> String {
+    let stars = |hidden: &str| "*".repeat(hidden.chars().count());
+    let hide = |rest: &str| {
+        let end = rest.find(|c: char| c.is_whitespace() || "\"'`)".contains(c));
+        let (url, after) = rest.split_at(end.unwrap_or(rest.len()));
+        let (url, query) = url.split_at(url.find('?').map_or(url.len(), |at| at + 1));
+        let authority = url.split('/').next().unwrap_or_default();
+        let (login, url) = url.split_at(authority.rfind('@').unwrap_or(0));
+        [&stars(login), url, &stars(query), after].concat()
+    };
+    let mut pieces = text.split("://");
+    let first = pieces.next().map(str::to_owned);
+    Vec::from_iter(first.into_iter().chain(pieces.map(hide))).join("://")
 }
 
 /// A full disk trumps whatever the failed work would have advised.
@@ -110,7 +126,15 @@ fn hint<'a>(error: &anyhow::Error, own: Option<&'a str>) -> Option<&'a str> {
     }
 }
 
-/// The candidate that `word` is most likely a typo of.
+/// A hint that names the candidate which `word` is most likely a typo of, or else `otherwise`.
+pub fn suggestion<'a>(
+    word: &str,
+    candidates: impl IntoIterator<Item = &'a str>,
+    otherwise: &str,
+) -> String {
+    nearest(word, candidates).map_or(otherwise.into(), |likely| format!("did you mean `{likely}`?"))
+}
+
 pub fn nearest<'a>(word: &str, candidates: impl IntoIterator<Item = &'a str>) -> Option<&'a str> {
     let word = word.trim().to_lowercase();
     candidates

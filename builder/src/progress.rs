@@ -5,15 +5,17 @@ use std::sync::LazyLock;
 
 use indicatif::{MultiProgress, ProgressBar, ProgressFinish, ProgressStyle};
 
+use crate::problem::without_credentials;
+
 static BARS: LazyLock<MultiProgress> = LazyLock::new(MultiProgress::new);
 
 pub fn note(message: impl Display) {
-    BARS.suspend(|| eprintln!("{message}"));
+    BARS.suspend(|| eprintln!("{}", without_credentials(&message.to_string())));
 }
 
 /// A bar that counts bytes, and goes away when dropped.
 pub fn bar(label: impl Into<String>, total: u64) -> ProgressBar {
-    let label = label.into();
+    let label = without_credentials(&label.into());
     if BARS.is_hidden() {
         note(&label);
     }

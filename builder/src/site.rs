@@ -12,7 +12,7 @@ use url::Url;
 use crate::problem::Problem;
 use crate::recipe::Repository;
 use crate::toml_file;
-use crate::web::Mirrors;
+use crate::web::{Mirrors, Web};
 
 #[derive(Debug, Default, Deserialize)]
 #[serde(default, deny_unknown_fields)]
@@ -21,7 +21,7 @@ pub struct Site {
     pub mirrors: Mirrors,
     pub cache: Option<Repository>,
     /// Certificate authorities to trust besides the system's.
-    pub ca: Option<PathBuf>,
+    ca: Option<PathBuf>,
     /// The seconds for which a server may be silent.
     timeout: Option<NonZero<u16>>,
 }
@@ -45,8 +45,8 @@ impl Site {
         Ok(Self { ca: site.ca.map(|ca| path.with_file_name(ca)), ..site })
     }
 
-    pub fn timeout(&self) -> Duration {
-        Duration::from_secs(self.timeout.map_or(30, NonZero::get).into())
+    pub fn web(&self) -> Web {
+        Web::new(self.ca.clone(), Duration::from_secs(self.timeout.map_or(30, NonZero::get).into()))
     }
 }
 

@@ -1,15 +1,16 @@
 //! Reads the TOML files that users write.
 
 use std::io::Read;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use anyhow::{Context, Result, bail};
 use serde::de::DeserializeOwned;
+use toml::de::DeTable;
 
-use crate::problem::{Document, Place, Problem, nearest};
+use crate::problem::{Document, Place, Problem, suggestion};
 
-const MAX_BYTES: u64 = 16 << 20;
+const MAX_BYTES: u64 = 4 << 20;
 
 pub fn read(path: &Path) -> Result<Arc<Document>> {
     let name = path.display().to_string();
@@ -17,18 +18,33 @@ pub fn read(path: &Path) -> Result<Arc<Document>> {
     fs_err::File::open(path)?.take(MAX_BYTES + 1).read_to_end(&mut bytes)?;
     if bytes.len() as u64 > MAX_BYTES {
         bail!(
-            Problem::new(format!("{name} is over 16 MiB")).hint("check that it is the file meant")
+            Problem::new(format!("{name} is over 4 MiB")).hint("check that it is the file meant")
         );
     }
-    let text = String::from_utf8(bytes)
+    let text = String::from_utf8(bytes).ok().filter(|text| !text.contains('\0'));
+    let text = text
         .with_context(|| Problem::new(format!("{name} is not UTF-8")).hint("save it as UTF-8"))?;
     // TOML keeps a file's line ends inside multi-line strings, which would carry them into images.
     let text = text.trim_start_matches('\u{feff}').replace("\r\n", "\n");
     Ok(Arc::new(Document { name, text }))
 }
 
+/// The file that goes with the one at `path`. `a.prod` and `a.dev` must not share one.
+pub fn companion(path: &Path, extension: &str) -> PathBuf {
+    match path.extension().is_some_and(|it| it.eq_ignore_ascii_case("toml")) {
+        true => path.with_extension(extension),
+        false => path.with_added_extension(extension),
+    }
+}
+
 pub fn parse<T: DeserializeOwned>(document: &Arc<Document>) -> Result<T, Problem> {
     toml::from_str(&document.text).map_err(|error| explain(document, &error))
+}
+
+/// Whether a key at the top starts so, whatever else is wrong with the file.
+pub fn has_key(document: &Document, start: &str) -> bool {
+    let (table, _errors) = DeTable::parse_recoverable(&document.text);
+    table.get_ref().keys().any(|key| key.get_ref().to_lowercase().starts_with(start))
 }
 
 pub fn explain(document: &Arc<Document>, error: &toml::de::Error) -> Problem {
@@ -36,9 +52,8 @@ pub fn explain(document: &Arc<Document>, error: &toml::de::Error) -> Problem {
     let message = error.message().replace(" field `", " key `").replace(" variant `", " value `");
     let (cause, hint) = match message.split_once(", expected ") {
         Some((cause, expected)) if cause.starts_with("unknown ") => {
-            let likely = quoted(cause).next().and_then(|word| nearest(word, quoted(expected)));
-            let hint = likely.map(|word| format!("did you mean `{word}`?"));
-            (cause, hint.unwrap_or_else(|| format!("use {expected}")))
+            let word = quoted(cause).next().unwrap_or_default();
+            (cause, suggestion(word, quoted(expected), &format!("use {expected}")))
         }
         _ => (message.as_str(), syntax_hint(&document.text, place.span.start)),
     };

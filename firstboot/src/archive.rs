@@ -15,6 +15,7 @@ use crate::image::Description;
 use crate::pki::random;
 
 const FORMAT: &str = "kimg-backup";
+pub const START: &str = r#"{"format":"kimg-backup""#;
 const FRAME: u64 = 1 << 20;
 const DAMAGED: &str = "it is damaged";
 
@@ -108,8 +109,7 @@ pub fn open(
 ) -> Result<(Header, Keys)> {
     let (mut input, mut line) = (io::BufReader::new(input), Vec::new());
     input.by_ref().take(FRAME).read_until(b'\n', &mut line)?;
-    let start = format!(r#"{{"format":"{FORMAT}""#);
-    ensure!(line.starts_with(start.as_bytes()), "it is not a backup of kimg's");
+    ensure!(line.starts_with(START.as_bytes()), "it is not a backup of kimg's");
     let header: Header = serde_json::from_slice(&line).context("its header cannot be read")?;
     ensure!(header.ca == secrets.ca.certificate.fingerprint()?, "it is another cluster's");
 

@@ -10,9 +10,13 @@ use serde_json::json;
 use time::format_description::well_known::Rfc3339;
 use time::{Duration, OffsetDateTime};
 
-use crate::kube::bootstrap;
-use crate::plan::{Ca, Node, Pair};
+use crate::node::{Ca, Node, Pair};
 use crate::system::{self, PRIVATE, PUBLIC};
+
+/// A worker's kubelet keeps and renews these. Each holds a certificate and its key.
+pub const KUBELET_CLIENT: &str = "/var/lib/kubelet/pki/kubelet-client-current.pem";
+pub const KUBELET_SERVER: &str = "/var/lib/kubelet/pki/kubelet-server-current.pem";
+pub const KUBELETS: [&str; 2] = [KUBELET_CLIENT, KUBELET_SERVER];
 
 /// By the certificate's path.
 static SIGNED: Mutex<BTreeMap<String, Order>> = Mutex::new(BTreeMap::new());
@@ -56,7 +60,7 @@ pub fn end_of(path: &str) -> Option<OffsetDateTime> {
 
 pub fn first_end() -> Option<OffsetDateTime> {
     let signed = SIGNED.lock().unwrap();
-    signed.keys().map(String::as_str).chain(bootstrap::CERTIFICATES).filter_map(end_of).min()
+    signed.keys().map(String::as_str).chain(KUBELETS).filter_map(end_of).min()
 }
 
 /// A key is kept if it is whole, so that a running server never reads half of a new pair.

@@ -10,7 +10,6 @@ use kimg_firstboot::config::{Edition, NodeConfig, Span};
 use nix::time::{ClockId, clock_gettime};
 use serde::{Deserialize, Serialize};
 
-use crate::record::Record;
 use crate::system::{self, PRIVATE};
 
 const NOTE: &str = "/run/kimg/edition.json";
@@ -55,14 +54,14 @@ pub fn catch_up(config: &NodeConfig, theirs: impl IntoIterator<Item = Edition>) 
     };
     eprintln!("the cluster has moved on to revision {}, or new keys", newer.settings.revision);
     note(config, newer, None)?;
-    match Record::restart_agent()? {}
+    match system::restart_agent()? {}
 }
 
 pub fn revert(why: &str) -> Result<Infallible> {
     eprintln!("going back to the last settings: {why}");
     system::write(REVERTED, why, PRIVATE)?;
     system::remove(NOTE)?;
-    Record::restart_agent()
+    system::restart_agent()
 }
 
 pub fn why_reverted() -> Result<Option<String>> {

@@ -4,6 +4,8 @@
 pub mod addon;
 pub mod archive;
 pub mod config;
+#[cfg(test)]
+mod fuzz;
 pub mod image;
 pub mod kubeconfig;
 pub mod layout;
@@ -14,3 +16,8 @@ pub mod sigv4;
 pub mod splice;
 pub mod standing;
 pub mod yaml_bounds;
+
+pub fn sha256(bytes: impl AsRef<[u8]>) -> [u8; 32] {
+    let digest = ring::digest::digest(&ring::digest::SHA256, bytes.as_ref());
+    digest.as_ref().try_into().expect("SHA-256 has 32 bytes")
+}

@@ -2,17 +2,21 @@
 
 mod addons;
 mod agent;
+mod api;
 mod backup;
 mod boot;
 mod certificates;
 mod cloud;
 mod cni;
 mod edition;
+mod efi;
 mod etcd;
 mod host;
+mod http;
 mod install;
 mod kube;
 mod metadata;
+mod node;
 mod plan;
 mod record;
 mod registry;

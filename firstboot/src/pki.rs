@@ -9,13 +9,14 @@ use rcgen::{
     BasicConstraints, CertificateParams, DistinguishedName, DnType, IsCa, Issuer, KeyPair,
     KeyUsagePurpose, SerialNumber,
 };
-use ring::digest::{SHA256, digest};
 use ring::rand::{SecureRandom, SystemRandom};
 use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateDer, PrivateKeyDer};
 use serde::{Deserialize, Serialize};
 use time::format_description::well_known::Rfc3339;
 use time::{Duration, OffsetDateTime};
+
+use crate::sha256;
 
 /// How far behind the operator's clock a node's may be. It covers a clock set to any local time.
 pub const CLOCK_SKEW: Duration = Duration::DAY;
@@ -87,7 +88,7 @@ impl Certificate {
 
     /// `sha256:` and the digest of the DER form, as `openssl x509 -fingerprint -sha256` takes it.
     pub fn fingerprint(&self) -> Result<String> {
-        Ok(format!("sha256:{}", hex::encode(digest(&SHA256, &self.der()?))))
+        Ok(format!("sha256:{}", hex::encode(sha256(self.der()?))))
     }
 
     pub fn der(&self) -> Result<CertificateDer<'static>> {
@@ -190,8 +191,7 @@ impl Authority {
 
     /// The same bytes for all who know `secret`.
     pub(crate) fn derived(name: &str, secret: &str) -> Result<Self> {
-        let seed = digest(&SHA256, secret.as_bytes());
-        Self::with_key(name, Key::from_seed(seed.as_ref().try_into()?), ALWAYS)
+        Self::with_key(name, Key::from_seed(sha256(secret)), ALWAYS)
     }
 
     fn with_key(name: &str, key: Key, validity: Validity) -> Result<Self> {

@@ -41,10 +41,14 @@ pub struct Event {
     pub text: String,
 }
 
+/// Control characters become spaces, so `text` can neither forge a line nor drive a terminal.
+pub fn printable(text: &str) -> String {
+    text.replace(char::is_control, " ")
+}
+
 impl Event {
-    /// Control characters become spaces, so `text` can neither forge a line nor drive a terminal.
     pub fn new(step: &str, kind: Kind, text: &str) -> Self {
-        Self { step: step.into(), kind, text: text.replace(char::is_control, " ").trim().into() }
+        Self { step: step.into(), kind, text: printable(text).trim().into() }
     }
 
     /// Finds the event in a console line, which may begin with another program's unfinished one.

@@ -1,24 +1,17 @@
 //! What a node remembers from one boot to the next. All else is derived from it.
 
 use std::collections::BTreeMap;
-use std::convert::Infallible;
-use std::os::unix::process::CommandExt;
-use std::process::Command;
-use std::sync::Mutex;
 
 use anyhow::Result;
-use kimg_firstboot::config::{DnsName, NodeConfig, Version};
-use kimg_firstboot::layout::AGENT;
-use kimg_firstboot::standing::{Stage, Standing, Store};
+use kimg_firstboot::config::{DnsName, NodeConfig, Store, Version};
+use kimg_firstboot::standing::{Stage, Standing};
 use serde::{Deserialize, Serialize};
 
 use crate::edition;
-use crate::plan::Node;
+use crate::node::Node;
 use crate::system::{self, PRIVATE};
 
 const PATH: &str = "/var/lib/kimg/node.json";
-
-static UPDATING: Mutex<()> = Mutex::new(());
 
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -35,7 +28,7 @@ pub struct Record {
 impl Record {
     /// Saves the node's config, unless that is on trial, and what `change` does.
     pub fn update(node: &Node, change: impl FnOnce(&mut Self)) -> Result<()> {
-        let _updating = UPDATING.lock().unwrap();
+        let _alone = system::hold_off_restart();
         let (saved, name, config) = (Self::load()?, node.name.clone(), node.config.clone());
         let mut record = match saved.clone() {
             Some(saved) if edition::is_on_trial() => saved,
@@ -53,12 +46,6 @@ impl Record {
             return Ok(());
         }
         system::write_durably(PATH, serde_json::to_vec_pretty(&record)?, PRIVATE)
-    }
-
-    /// In the same process, and never in the middle of an update.
-    pub fn restart_agent() -> Result<Infallible> {
-        let _updating = UPDATING.lock().unwrap();
-        Err(Command::new(AGENT).arg("agent").exec().into())
     }
 
     pub fn is_retired() -> Result<bool> {

@@ -169,7 +169,7 @@ mod tests {
         let address = listener.local_addr().unwrap();
         std::thread::spawn(|| images.serve(listener));
 
-        let client = crate::kube::api::client().build().new_agent();
+        let client = crate::api::client().build().new_agent();
         let get = |path: &str| {
             let mut reply = client.get(format!("http://{address}/v2/{path}")).call().unwrap();
             let media_type = reply.body().mime_type().unwrap_or_default().to_owned();
@@ -188,5 +188,20 @@ mod tests {
         {
             assert!(get(absent).starts_with("404"), "{absent}");
         }
+    }
+
+    #[test]
+    fn fuzzing_finds_no_file_outside_the_blobs() {
+        let layout = tempfile::tempdir().unwrap();
+        system::write(layout.path().join("blobs/sha256/aa"), "", 0o644).unwrap();
+        let images = BakedImages::open(layout.path()).unwrap();
+        kimg_fuzz::text(
+            &["/v2/a/b/blobs/sha256:aa?ns=c", "/v2/a/manifests/sha256:aa?d&ns=c"],
+            |target| {
+                let path = images.find(target).and_then(|blob| images.path_of(&blob.digest));
+                path.inspect(|path| assert_eq!(*path, layout.path().join("blobs/sha256/aa")))
+                    .is_some()
+            },
+        );
     }
 }

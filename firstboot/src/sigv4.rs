@@ -2,10 +2,11 @@
 
 use std::collections::BTreeMap;
 
-use ring::digest::{SHA256, digest};
 use ring::hmac;
 use serde::Deserialize;
 use time::OffsetDateTime;
+
+use crate::sha256;
 
 /// Stands for the hash of a body that the service does not want signed.
 pub const UNSIGNED_PAYLOAD: &str = "UNSIGNED-PAYLOAD";
@@ -52,7 +53,7 @@ impl Credentials {
         mut headers: Headers,
         body: &[u8],
     ) -> Headers {
-        let hash = |bytes: &[u8]| hex::encode(digest(&SHA256, bytes));
+        let hash = |bytes: &[u8]| hex::encode(sha256(bytes));
         let now = timestamp(OffsetDateTime::now_utc());
         let place = url.split_once("://").map_or(url, |(_scheme, rest)| rest);
         let (host, path) = place.split_once('/').unwrap_or((place, ""));

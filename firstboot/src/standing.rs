@@ -2,27 +2,10 @@
 
 use std::collections::BTreeSet;
 
-use ring::digest::{SHA256, digest};
 use serde::{Deserialize, Serialize};
 
-use crate::config::{Component, DnsName, Host};
-
-/// An etcd cluster. Each is founded and joined by itself, by the same rules.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-#[serde(rename_all = "kebab-case")]
-pub enum Store {
-    Main,
-    Events,
-}
-
-impl Store {
-    pub fn component(self) -> Component {
-        match self {
-            Self::Main => Component::Etcd,
-            Self::Events => Component::EtcdEvents,
-        }
-    }
-}
+use crate::config::{DnsName, Host};
+use crate::sha256;
 
 /// Tells one life of a disk from the next.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -54,7 +37,7 @@ impl Roll {
     /// The founding's id, and etcd's cluster token.
     pub fn id(&self) -> String {
         let nonces: Vec<u8> = self.nonces().flat_map(|nonce| nonce.0).collect();
-        hex::encode(&digest(&SHA256, &nonces).as_ref()[..16])
+        hex::encode(&sha256(nonces)[..16])
     }
 
     pub fn nonces(&self) -> impl Iterator<Item = Nonce> {

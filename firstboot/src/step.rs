@@ -47,6 +47,10 @@ pub fn unfinished() -> Option<String> {
     }
 }
 
+pub fn is_waiting_in(name: &str) -> bool {
+    LATEST.lock().unwrap().as_ref().is_some_and(|it| it.step == name && it.kind == Kind::Waiting)
+}
+
 /// For a step that never ends in this process.
 pub fn announce(name: &'static str) {
     Step(name).report(Kind::Started, "");

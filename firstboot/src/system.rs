@@ -1,13 +1,18 @@
-//! Running the image's programs, and writing files.
+//! The operating system, as all of the agent uses it: programs, files and its own process.
 
+use std::convert::Infallible;
 use std::io::{ErrorKind, Read, Write};
+use std::net::IpAddr;
 use std::os::unix::fs::DirBuilderExt;
+use std::os::unix::process::CommandExt;
 use std::path::Path;
 use std::process::Command;
+use std::sync::{Mutex, MutexGuard};
 
 use anyhow::{Context, Result, anyhow, ensure};
 use fs_err::os::unix::fs::OpenOptionsExt;
 use kimg_firstboot::config::redact;
+use kimg_firstboot::layout::AGENT;
 use serde::de::DeserializeOwned;
 
 pub const PUBLIC: u32 = 0o644;
@@ -50,7 +55,7 @@ pub fn load<T: DeserializeOwned>(path: &str) -> Result<Option<T>> {
     loaded.transpose().map_err(|error| anyhow!("{path}: {}", redact(&error.to_string())))
 }
 
-pub fn sha256(input: &mut dyn Read) -> Result<Vec<u8>> {
+pub fn sha256_of_stream(input: &mut dyn Read) -> Result<Vec<u8>> {
     let (mut hash, mut buffer) =
         (ring::digest::Context::new(&ring::digest::SHA256), vec![0; 64 << 10]);
     loop {
@@ -68,23 +73,38 @@ pub fn write(path: impl AsRef<Path>, content: impl AsRef<[u8]>, mode: u32) -> Re
 
 /// Replaces a file such that a power cut leaves the old or the new, and after this returns, the new.
 pub fn write_durably(path: impl AsRef<Path>, content: impl AsRef<[u8]>, mode: u32) -> Result<()> {
-    let path = path.as_ref();
-    replace(path, content.as_ref(), mode, fs_err::File::sync_all)?;
-    Ok(fs_err::File::open(folder_of(path)?)?.sync_all()?)
+    write_durably_with(path.as_ref(), content.as_ref(), mode, &|_| Ok(()))
+}
+
+/// The same, with `finish` done to the new file before it takes the old one's place.
+pub fn write_durably_with(
+    path: &Path,
+    content: &[u8],
+    mode: u32,
+    finish: &dyn Fn(&fs_err::File) -> Result<()>,
+) -> Result<()> {
+    replace(path, content, mode, |draft| finish(draft).and_then(|()| Ok(draft.sync_all()?)))?;
+    sync_folder(folder_of(path)?)
+}
+
+pub fn sync_folder(path: impl AsRef<Path>) -> Result<()> {
+    Ok(fs_err::File::open(path.as_ref())?.sync_all()?)
 }
 
 fn replace(
     path: &Path,
     content: &[u8],
     mode: u32,
-    before_renaming: fn(&fs_err::File) -> std::io::Result<()>,
+    finish: impl FnOnce(&fs_err::File) -> Result<()>,
 ) -> Result<()> {
     fs_err::create_dir_all(folder_of(path)?)?;
     let draft = path.with_added_extension("kimg-new");
-    let mut options = fs_err::OpenOptions::new();
-    let mut file = options.write(true).create(true).truncate(true).mode(mode).open(&draft)?;
+    // One that was left behind would keep its own mode.
+    remove(&draft)?;
+    let mut file =
+        fs_err::OpenOptions::new().write(true).create_new(true).mode(mode).open(&draft)?;
     file.write_all(content)?;
-    before_renaming(&file)?;
+    finish(&file).or_else(|error| remove(&draft).and(Err(error)))?;
     Ok(fs_err::rename(draft, path)?)
 }
 
@@ -95,4 +115,35 @@ fn folder_of(path: &Path) -> Result<&Path> {
 /// A runtime tells init by a variable, and systemd tells all others by a file.
 pub fn in_container() -> bool {
     std::env::var_os("container").is_some() || Path::new("/run/systemd/container").exists()
+}
+
+/// In a container, init's own arguments stand for the kernel's.
+pub fn kernel_argument(name: &str) -> Result<String> {
+    let path = if in_container() { "/proc/1/cmdline" } else { "/proc/cmdline" };
+    let command_line = fs_err::read_to_string(path)?;
+    let mut words = command_line.split([' ', '\n', '\0']);
+    let value = words.find_map(|word| word.strip_prefix(name)?.strip_prefix('='));
+    Ok(value.with_context(|| format!("the kernel's command line has no {name}"))?.into())
+}
+
+/// A static program cannot load the image's name services, so `getent` is asked.
+pub fn look_up(host: &str) -> Vec<IpAddr> {
+    if let Ok(address) = host.parse() {
+        return vec![address];
+    }
+    let answer = run("getent", &["ahosts", "--", host]).unwrap_or_default();
+    let lines = answer.lines().filter(|line| line.contains("STREAM"));
+    lines.filter_map(|line| line.split(' ').next()?.parse().ok()).collect()
+}
+
+/// While this is held, the agent does not start over.
+pub fn hold_off_restart() -> MutexGuard<'static, ()> {
+    static HOLD: Mutex<()> = Mutex::new(());
+    HOLD.lock().unwrap()
+}
+
+/// In the same process.
+pub fn restart_agent() -> Result<Infallible> {
+    let _hold = hold_off_restart();
+    Err(Command::new(AGENT).arg("agent").exec().into())
 }

@@ -21,9 +21,9 @@ pub fn fill(template: &str, values: &Values) -> Result<String> {
     Ok(text)
 }
 
-/// Fills in the template at `path` under `/usr/lib/kimg`.
+/// Fills in the template for the file at `path`.
 pub fn render(path: &str, values: &Values) -> Result<String> {
-    let path = format!("/usr/lib/kimg/{path}");
+    let path = format!("/usr/lib/kimg/templates{path}");
     fill(&fs_err::read_to_string(&path)?, values).context(path)
 }
 

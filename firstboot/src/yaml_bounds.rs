@@ -2,33 +2,56 @@
 
 use std::cell::Cell;
 use std::fmt;
+use std::mem::MaybeUninit;
 
-use anyhow::{Result, ensure};
+use anyhow::{Result, bail};
+use libyaml_rs::{
+    YAML_MAPPING_END_EVENT, YAML_MAPPING_START_EVENT, YAML_NO_EVENT, YAML_SEQUENCE_END_EVENT,
+    YAML_SEQUENCE_START_EVENT, yaml_event_delete, yaml_parser_delete, yaml_parser_initialize,
+    yaml_parser_parse, yaml_parser_set_input_string,
+};
 use serde::de::{
     DeserializeSeed, Deserializer, EnumAccess, Error, MapAccess, SeqAccess, VariantAccess, Visitor,
 };
 
-const MAX_OPEN_BRACKETS: usize = 1000;
-const MAX_EXPANDED: usize = 256 << 20;
-/// About what any value takes in memory, besides its text.
-const VALUE_BYTES: usize = 16;
+const MAX_DEPTH: usize = 128;
+/// About what any value takes in memory besides its text, and what a table takes more.
+const VALUE_BYTES: usize = 32;
+const TABLE_BYTES: usize = 640;
 
-pub fn check(text: &str) -> Result<()> {
-    // The parser's time for each token grows with the brackets that are open.
-    let mut open = 0usize;
-    for (line, number) in text.lines().zip(1..) {
-        open = if line.starts_with("---") { 0 } else { open };
-        for byte in line.bytes() {
-            open = (open + usize::from(b"[{".contains(&byte)))
-                .saturating_sub(b"]}".contains(&byte).into());
-            ensure!(
-                open <= MAX_OPEN_BRACKETS,
-                "over {MAX_OPEN_BRACKETS} brackets are open at line {number}"
-            );
-        }
+/// `memory` is how many bytes it may take with its aliases followed.
+pub fn check(text: &str, memory: usize) -> Result<()> {
+    if let Some(line) = first_line_too_deep(text) {
+        bail!("it nests over {MAX_DEPTH} deep at line {line}");
     }
-    let left = Cell::new(MAX_EXPANDED);
+    let left = Cell::new(memory);
     Ok(yaml_serde::Deserializer::from_str(text).try_for_each(|it| Budget(&left).deserialize(it))?)
+}
+
+/// yaml_serde parses a whole document before it looks at the depth, and each token's time grows
+/// with the brackets that are open. Its parser, asked directly, can be stopped.
+#[allow(unsafe_code)]
+fn first_line_too_deep(text: &str) -> Option<u64> {
+    let (mut parser, mut event) = (MaybeUninit::uninit(), MaybeUninit::uninit());
+    let (parser, event, mut depth, mut line) = (parser.as_mut_ptr(), event.as_mut_ptr(), 0, 0);
+    // SAFETY: each is initialised before it is read and deleted once, and none outlives `text`.
+    unsafe {
+        assert!(yaml_parser_initialize(parser).ok);
+        yaml_parser_set_input_string(parser, text.as_ptr(), text.len() as u64);
+        while depth <= MAX_DEPTH && yaml_parser_parse(parser, event).ok {
+            let kind = (*event).type_;
+            line = (*event).start_mark.line + 1;
+            yaml_event_delete(event);
+            match kind {
+                YAML_SEQUENCE_START_EVENT | YAML_MAPPING_START_EVENT => depth += 1,
+                YAML_SEQUENCE_END_EVENT | YAML_MAPPING_END_EVENT => depth -= 1,
+                YAML_NO_EVENT => break,
+                _ => {}
+            }
+        }
+        yaml_parser_delete(parser);
+    }
+    (depth > MAX_DEPTH).then_some(line)
 }
 
 /// Walks a document with its aliases followed, and keeps nothing.
@@ -39,7 +62,7 @@ impl Budget<'_> {
     fn spend<E: Error>(self, bytes: usize) -> Result<(), E> {
         let left = self.0.get().checked_sub(bytes);
         left.map(|left| self.0.set(left))
-            .ok_or_else(|| E::custom("its aliases expand to over 256 MiB"))
+            .ok_or_else(|| E::custom("it holds too many values, or its aliases expand to too many"))
     }
 }
 
@@ -85,6 +108,7 @@ impl<'de> Visitor<'de> for Budget<'_> {
     }
 
     fn visit_map<A: MapAccess<'de>>(self, mut entries: A) -> Result<(), A::Error> {
+        self.spend(TABLE_BYTES)?;
         while entries.next_entry_seed(self, self)?.is_some() {}
         Ok(())
     }
@@ -98,9 +122,13 @@ impl<'de> Visitor<'de> for Budget<'_> {
 mod tests {
     #[test]
     fn deep_brackets_and_swollen_aliases_are_refused() {
-        let refusal = |text: String| super::check(&text).unwrap_err().to_string();
-        assert!(refusal("[".repeat(100_000)).contains("brackets are open at line 1"));
-        let aliases = format!("a: &a {}\nb: [{}]", "x".repeat(1 << 20), "*a,".repeat(300));
-        assert!(refusal(aliases).contains("aliases expand"));
+        let check = |text: String| super::check(&text, 32 << 20).map_err(|it| it.to_string());
+        let hidden = format!("{} # {}\n", "[".repeat(100), "]".repeat(100));
+        assert!(check(hidden.repeat(10_000)).unwrap_err().contains("over 128 deep at line 2"));
+        assert_eq!(check(format!("a: |\n{}", "  \\e[0m\n".repeat(2000))), Ok(()));
+        for anchored in ["x".repeat(1 << 20), format!("[{}]", "{a: 1},".repeat(2000))] {
+            let aliases = format!("a: &a {anchored}\nb: [{}]", "*a,".repeat(300));
+            assert!(check(aliases).unwrap_err().contains("aliases expand"));
+        }
     }
 }

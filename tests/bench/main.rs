@@ -4,9 +4,12 @@
 
 mod boot;
 mod build;
+mod commands;
 mod images;
 mod metal;
 mod mkosi;
+mod operations;
+mod scale;
 mod upgrade;
 
 use std::time::Instant;
@@ -21,7 +24,7 @@ fn main() {
     let project = Project::new(RECIPE);
     project.write("edited", "0");
     project.run("fetch");
-    println!("| Work | kimg | Beside | Ratio | Target |\n|---|---|---|---|---|");
+    heading(["Work", "kimg", "Beside", "Ratio", "Target"]);
     let parts: [(_, fn(&Project)); _] = [
         ("build", build::speed),
         ("memory", build::memory),
@@ -32,6 +35,11 @@ fn main() {
         ("serve", metal::serve),
         ("fetch", images::fetch),
         ("ballast", images::ballast),
+        ("commands", commands::on_three_recipes),
+        ("delivery", commands::delivering),
+        ("operations", operations::speed),
+        ("workers", scale::real_workers),
+        ("simulated", scale::simulated_workers),
     ];
     for (name, part) in parts {
         if chosen.is_empty() || chosen.iter().any(|chosen| chosen == name) {
@@ -40,7 +48,11 @@ fn main() {
     }
 }
 
-fn row(cells: [&str; 5]) {
+fn heading<const N: usize>(cells: [&str; N]) {
+    println!("\n| {} |\n{}|", cells.join(" | "), "|---".repeat(N));
+}
+
+fn row<const N: usize>(cells: [&str; N]) {
     println!("| {} |", cells.join(" | "));
 }
 

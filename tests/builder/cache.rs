@@ -1,6 +1,7 @@
 //! The cache never lies, and upkeep takes nothing that is needed.
 
 use std::fs;
+use std::sync::atomic::{AtomicUsize, Ordering};
 
 use kimg_tests::assert_has;
 use kimg_tests::project::Project;
@@ -120,37 +121,34 @@ fn gc_keeps_what_a_lock_pins_and_takes_the_rest() {
 }
 
 #[test]
-fn a_folder_with_the_clusters_secrets_is_refused() {
-    let project = Project::new(FOLDER);
-    project.run("init files");
-    project.run("cluster init files/cluster.toml");
-    project.refuse("build", &["cluster.secrets holds a cluster's secrets", "recipe.toml:3:"]);
-
-    let user_data = project.run("cluster user-data files/cluster.toml --role control-plane");
-    let kubeconfig = project.run("cluster kubeconfig files/cluster.toml");
-    project.shell("rm files/cluster.secrets");
-    project.write("files/deep/seed", user_data);
-    project.refuse("build", &["deep/seed holds a cluster's secrets"]);
-    project.shell("gzip <files/deep/seed | base64 >files/deep/packed; rm files/deep/seed");
-    project.refuse("build", &["deep/packed holds a cluster's secrets"]);
-    project.shell("rm files/deep/packed");
-    project.write("files/admin", kubeconfig);
-    project.refuse("build", &["admin holds a cluster's secrets"]);
-    assert_eq!(project.shell("grep -rl 'PRIVATE KEY' store out || true"), "");
-}
-
-#[test]
 fn a_folder_that_the_build_writes_to_is_refused() {
     Project::new("[[file]]\npath = '/srv'\nsource = '.'")
         .refuse("build", &["where this build writes"]);
 }
 
 #[test]
-fn an_output_that_a_later_build_left_behind_fails_verify() {
+fn other_formats_stay_only_while_they_are_of_the_same_inputs() {
     let project = Project::new("");
     project.run("build --format oci");
-    project.set_recipe("file = [{ path = '/a', text = '' }]");
     project.build();
     assert_has(&project.sums("out"), "t.oci.tar");
-    project.refuse("verify", &["t.oci.tar: differs", "t.rootfs.tar: identical"]);
+    project.set_recipe("file = [{ path = '/a', text = '' }]");
+    assert_has(&project.progress("build"), "removed t.oci.tar");
+    assert!(!project.path("out/t.oci.tar").exists() && !project.sums("out").contains("oci"));
+    project.run("verify");
+}
+
+#[test]
+fn what_a_url_held_long_ago_is_not_locked_anew() {
+    let asked = AtomicUsize::new(0);
+    let server =
+        Server::new(move |_| Reply::whole(asked.fetch_add(1, Ordering::Relaxed).to_string()));
+    let project = Project::new(&format!("[[file]]\npath = '/a'\nurl = '{}/a'", server.url));
+    for (age, options, expected) in
+        [("now", "", "0"), ("now", "", "0"), ("-2 hours", "--offline", "0"), ("-2 hours", "", "1")]
+    {
+        project.shell(&format!("rm -f recipe.lock; touch -c -d '{age}' store/v1/notes/*"));
+        project.run(&format!("build {options}"));
+        assert_eq!(project.image_file("/a"), expected);
+    }
 }

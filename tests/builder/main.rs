@@ -12,12 +12,14 @@ mod erofs;
 mod faults;
 mod images;
 mod judges;
+mod limits;
 mod lints;
 mod push;
 mod recipes;
 mod registries;
 mod registry_faults;
 mod reproducible;
+mod secrets;
 mod steps;
 mod versions;
 

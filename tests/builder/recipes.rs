@@ -80,6 +80,8 @@ fn mistakes_get_a_place_a_cause_and_a_next_step() {
             6,
             "the folder /a",
         ),
+        ("[[file]]\npath = '/a '\ntext = ''", 3, "ends with a space"),
+        ("kernel.cmdline = 'a\u{a0}b'", 3, "not ASCII"),
         ("arch = 'amd46'", 3, "did you mean `amd64`?"),
         ("arch = “amd64”", 3, "`“` is U+201C"),
         ("[[file]\n", 3, "expected `]`"),

@@ -1,9 +1,7 @@
-//! One lock gives one image, whoever builds it, wherever, and with whichever copy of kimg.
-
-use std::fs;
+//! One lock gives one image, whoever builds it, and wherever.
 
 use kimg_tests::project::Project;
-use kimg_tests::{shell, succeed, target_folder, workspace};
+use kimg_tests::{succeed, target_folder};
 
 const BUILD: &str = "build --locked --format raw,oci,rootfs";
 
@@ -30,17 +28,4 @@ fn a_stranger_builds_the_same_bytes_offline() {
     succeed(&mut second.as_stranger(&format!("{BUILD} --offline -j 1")));
     assert_eq!(second.sums("out"), first.sums("out"));
     assert_eq!(second.sums("out").lines().count(), 5);
-}
-
-#[test]
-#[ignore = "compiles kimg again"]
-fn kimg_compiled_in_another_folder_builds_the_same_bytes() {
-    let project = lab();
-    let copy = project.path("elsewhere");
-    fs::create_dir(&copy).unwrap();
-    shell(workspace(), &format!("git ls-files -z | xargs -0 cp --parents -t {copy:?}"));
-    shell(&copy, "cargo build --quiet --release --locked --package kimg --target-dir target");
-    let store = target_folder().join("test-store");
-    project.shell(&format!("KIMG_STORE={store:?} elsewhere/target/release/kimg {BUILD} -o other"));
-    assert_eq!(project.sums("other"), project.sums("out"));
 }

@@ -4,6 +4,7 @@ use std::fs;
 
 use kimg_tests::assert_has;
 use kimg_tests::node::Node;
+use serde_json::json;
 
 use crate::{edit, keep, secret};
 
@@ -32,7 +33,17 @@ fn a_control_plane_moves_to_a_new_address_and_old_user_data_still_joins() {
     cluster.await_trouble("10.0.2.16", "removed: waiting for `kimg cluster reset`");
     assert_eq!(secret(&cluster, "data"), "plain-data");
     cluster.shell_on("w1", "touch /var/old /etc/old");
-    for node in ["cp2", "w1"] {
+    let on_w1 = json!({ "key": "kubernetes.io/hostname", "operator": "In", "values": ["w1"] });
+    let spec = json!({
+        "accessModes": ["ReadWriteOnce"],
+        "capacity": { "storage": "1Gi" },
+        "local": { "path": "/var/old" },
+        "claimRef": { "namespace": "shop", "name": "orders" },
+        "nodeAffinity": { "required": { "nodeSelectorTerms": [{ "matchExpressions": [on_w1] }] } },
+    });
+    cluster.create(&json!({ "apiVersion": "v1", "kind": "PersistentVolume", "metadata": { "name": "a" }, "spec": spec }));
+    assert_has(&cluster.operate("reset w1 --yes").unwrap_err(), "the volumes of shop/orders");
+    for node in ["cp2", "w1 --lose-claims"] {
         cluster.operate(&format!("reset {node} --yes")).unwrap();
     }
     cluster.await_health(3, 2);

@@ -9,7 +9,8 @@ use serde_json::{Value, json};
 use crate::pods::{address, assert_reaches, assert_reaches_by_ipv6, call, serve_on};
 
 const CONFLIST: &str = "/etc/cni/net.d/10-kuberouter.conflist";
-const STALE: &str = "#cloud-config\nwrite_files: [{ path: /etc/cni/net.d/10-kuberouter.conf }]";
+const STALE: &str =
+    "#cloud-config\nwrite_files: [{ path: /etc/cni/net.d/10-kimg-bridge.conflist }]";
 
 /// Answers the health check, once it has the files that the real one reads as it starts.
 const STAND_IN: &str = r#"

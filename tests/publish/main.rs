@@ -20,20 +20,8 @@ impl Clouds {
         project.run(&format!("build --format {format}"));
         unshare(CloneFlags::CLONE_NEWNET).unwrap();
         project.shell("ip link set lo up");
-        let (servers, url) = (clouds::start(Command::new("env")), clouds::URL);
-        for (name, value) in [
-            ("NO_PROXY", "127.0.0.1"),
-            ("AWS_ACCESS_KEY_ID", "id"),
-            ("AWS_SECRET_ACCESS_KEY", "secret"),
-            ("AWS_SESSION_TOKEN", "session"),
-            ("AWS_ENDPOINT_URL", url),
-            ("CLOUDSDK_AUTH_ACCESS_TOKEN", "token"),
-            ("STORAGE_EMULATOR_HOST", url),
-            ("CLOUDSDK_API_ENDPOINT_OVERRIDES_COMPUTE", &format!("{url}/compute/")),
-        ] {
-            project.set_variable(name, value);
-        }
-        Self { project, _servers: servers }
+        clouds::lead_to_stand_ins(&mut project);
+        Self { project, _servers: clouds::start(Command::new("env")) }
     }
 
     fn get(&self, path: &str) -> String {

@@ -3,6 +3,7 @@
 use std::io::{BufRead, BufReader};
 use std::process::{Command, Stdio};
 
+use crate::project::Project;
 use crate::{Running, target_folder, workspace};
 
 pub const URL: &str = "http://127.0.0.1:8999";
@@ -15,4 +16,19 @@ pub fn start(mut launcher: Command) -> Running {
     let mut servers = Running::start(launcher);
     BufReader::new(servers.0.stdout.take().unwrap()).lines().next().unwrap().unwrap();
     servers
+}
+
+pub fn lead_to_stand_ins(project: &mut Project) {
+    for (name, value) in [
+        ("NO_PROXY", "127.0.0.1"),
+        ("AWS_ACCESS_KEY_ID", "id"),
+        ("AWS_SECRET_ACCESS_KEY", "secret"),
+        ("AWS_SESSION_TOKEN", "session"),
+        ("AWS_ENDPOINT_URL", URL),
+        ("CLOUDSDK_AUTH_ACCESS_TOKEN", "token"),
+        ("STORAGE_EMULATOR_HOST", URL),
+        ("CLOUDSDK_API_ENDPOINT_OVERRIDES_COMPUTE", &format!("{URL}/compute/")),
+    ] {
+        project.set_variable(name, value);
+    }
 }

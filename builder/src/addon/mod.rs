@@ -10,7 +10,7 @@ use kimg_firstboot::addon::{BUILT_IN, placeholder, title};
 use serde_json::Value;
 
 use crate::digest::Digest;
-use crate::problem::{Problem, nearest};
+use crate::problem::{Problem, suggestion};
 use crate::recipe::{Addon, AddonSource, ImageName, Located, Origin, Recipe};
 use crate::store::Store;
 use crate::unpack::local;
@@ -150,10 +150,7 @@ fn check_placeholders(addon: &Located<Addon>, object: &Value) -> Result<()> {
     let known = || addon.parameters.keys().map(String::as_str).chain(BUILT_IN);
     for name in placeholder::names_in(object) {
         if !name.starts_with("image.") && known().all(|it| it != name) {
-            let hint = match nearest(name, known()) {
-                Some(likely) => format!("did you mean `{likely}`?"),
-                None => "declare it under the add-on's `parameters`".into(),
-            };
+            let hint = suggestion(name, known(), "declare it under the add-on's `parameters`");
             bail!(
                 addon
                     .problem(format!(

@@ -4,17 +4,15 @@ use anyhow::{Result, bail};
 use kimg_firstboot::addon::title;
 use serde_json::Value;
 
-use crate::problem::nearest;
+use crate::problem::suggestion;
 use crate::recipe::{Located, Patch};
 
 pub fn apply(patch: &Located<Patch>, objects: &mut Vec<Value>) -> Result<()> {
     let (wanted, titles) =
         (format!("{} {}", patch.kind, patch.name), Vec::from_iter(objects.iter().map(title)));
     if !titles.contains(&wanted) {
-        let hint = match nearest(&wanted, titles.iter().map(String::as_str)) {
-            Some(likely) => format!("did you mean {likely}?"),
-            None => "check its `kind` and `name`".into(),
-        };
+        let hint =
+            suggestion(&wanted, titles.iter().map(String::as_str), "check its `kind` and `name`");
         bail!(patch.problem(format!("the add-on has no {wanted}")).hint(hint));
     }
     objects.retain(|it| !patch.drop || title(it) != wanted);

@@ -9,6 +9,7 @@ use serde_json::Value;
 use crate::path::ImagePath;
 
 const MAX_BYTES: u64 = 64 << 20;
+const MAX_MEMORY: usize = 1 << 30;
 
 /// Of a folder's files. A file that is named by itself is `/`.
 pub fn is_manifest(path: &ImagePath) -> bool {
@@ -21,7 +22,7 @@ pub fn text(file: impl Read) -> Result<String> {
     let text = std::io::read_to_string(file.take(MAX_BYTES + 1)).context("save it as UTF-8")?;
     ensure!(text.len() as u64 <= MAX_BYTES, "it is over 64 MiB");
     let text = text.trim_start_matches('\u{feff}');
-    kimg_firstboot::yaml_bounds::check(text).map(|()| text.into())
+    kimg_firstboot::yaml_bounds::check(text, MAX_MEMORY).map(|()| text.into())
 }
 
 pub fn objects(file: impl Read) -> Result<Vec<Value>> {

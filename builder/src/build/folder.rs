@@ -28,6 +28,10 @@ impl Folder {
         Ok(Stamp::of(&fs_err::symlink_metadata(self.path.join(name))?))
     }
 
+    pub fn has(&self, name: &str, stamp: &Stamp) -> bool {
+        self.stamp(name).is_ok_and(|found| found == *stamp)
+    }
+
     fn partial(&self, name: &str) -> PathBuf {
         self.path.join(format!(".{}{PARTIAL}", name.replace('/', ".")))
     }

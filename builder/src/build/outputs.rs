@@ -28,11 +28,23 @@ pub struct Output {
     pub sha256: Digest,
 }
 
-/// What a folder was last built from, and how its files were left.
+/// What a recipe's outputs in a folder were last built from, and how they were left.
 #[derive(Serialize, Deserialize)]
 struct Receipt {
     inputs: Digest,
+    formats: BTreeSet<Format>,
     outputs: Vec<(Output, Stamp)>,
+    /// Other formats, from earlier builds of the same inputs.
+    others: Files,
+}
+
+type Files = BTreeMap<String, Stamp>;
+
+impl Receipt {
+    fn files(self) -> Files {
+        let outputs = self.outputs.into_iter().map(|(output, stamp)| (output.name, stamp));
+        self.others.into_iter().chain(outputs).collect()
+    }
 }
 
 /// One file of a build.
@@ -83,23 +95,31 @@ impl Project {
     pub fn build(&mut self, formats: &BTreeSet<Format>, folder: &Path) -> Result<Vec<Output>> {
         let folder = Folder::open(folder)?;
         let listings = self.listings(Some(&folder.path))?;
-        let key = Digest::cache_key(&("outputs", folder.path.as_os_str().as_encoded_bytes()));
-        let inputs = |project: &Self| Digest::of_value(&(project.inputs(&listings), formats));
+        let key =
+            Digest::of_value(&(folder.path.as_os_str().as_encoded_bytes(), &self.recipe.name));
+        let last: Option<Receipt> = self.store.recall(&key);
         let is_true = |receipt: &Receipt| {
             let mut outputs = receipt.outputs.iter();
-            receipt.inputs == inputs(self)
-                && outputs.all(|(output, stamp)| folder.stamp(&output.name).ok() == Some(*stamp))
+            (receipt.inputs, &receipt.formats) == (self.inputs(&listings), formats)
+                && outputs.all(|(output, stamp)| folder.has(&output.name, stamp))
         };
-        let receipt = match self.store.recall(&key).filter(is_true) {
-            Some(receipt) => {
+        let receipt = match last {
+            Some(receipt) if is_true(&receipt) => {
                 progress::note("nothing has changed");
                 receipt
             }
-            None => {
-                let write =
-                    |project: &Self, assembly: &_| project.write(assembly, formats, &folder);
-                let outputs = self.with_assembly(&listings, write)?;
-                let receipt = Receipt { inputs: inputs(self), outputs };
+            last => {
+                let (last_inputs, mut earlier) =
+                    last.map_or_else(Default::default, |it| (Some(it.inputs), it.files()));
+                earlier.retain(|name, stamp| folder.has(name, stamp));
+                let receipt = self.with_assembly(&listings, |project, assembly| {
+                    let inputs = project.inputs(&listings);
+                    // An older image beside this build's SBOM and sums would pass for this one.
+                    let (others, outdated): (Files, Files) =
+                        earlier.clone().into_iter().partition(|_| last_inputs == Some(inputs));
+                    let outputs = project.write(assembly, formats, &folder, &outdated)?;
+                    Ok(Receipt { inputs, formats: formats.clone(), outputs, others })
+                })?;
                 self.store.remember(&key, &receipt)?;
                 self.store.register(&self.recipe.lock_path, "build")?;
                 receipt
@@ -113,6 +133,7 @@ impl Project {
         assembly: &Assembly,
         formats: &BTreeSet<Format>,
         folder: &Folder,
+        outdated: &Files,
     ) -> Result<Vec<(Output, Stamp)>> {
         let Self { recipe, lock, .. } = self;
         let root = &assembly.root;
@@ -157,13 +178,19 @@ impl Project {
         })?;
         // The folder may also hold other formats, and other recipes' outputs.
         let mut sums = read_sums(&folder.path).unwrap_or_default();
-        sums.retain(|name, _| folder.stamp(name).is_ok());
+        sums.retain(|name, _| folder.stamp(name).is_ok() && !outdated.contains_key(name));
         sums.extend(outputs.iter().map(|output| (output.name.clone(), output.sha256)));
         let sums: String =
             sums.iter().map(|(name, sha256)| format!("{sha256}  {name}\n")).collect();
         folder.draft(SUMS, |mut file| Ok(file.write_all(sums.as_bytes())?))?;
         outputs.push(folder.seal(SUMS.to_owned())?);
-        folder.commit(outputs)
+        let outputs = folder.commit(outputs)?;
+        let is_renewed = |name: &String| outputs.iter().any(|(output, _)| output.name == *name);
+        for name in outdated.keys().filter(|name| !is_renewed(name)) {
+            fs_err::remove_file(folder.path.join(name))?;
+            progress::note(format_args!("removed {name}, which was built from other inputs"));
+        }
+        Ok(outputs)
     }
 }
 

@@ -30,7 +30,7 @@ pub fn write(inputs: Assembler, path: &Path) -> Result<()> {
     };
     let head = serde_json::to_vec_pretty(&head)?;
 
-    atomic::write_with(path, |file| {
+    atomic::renew(path, HEAD, |file| {
         let mut tar = tar::Builder::new(BufWriter::with_capacity(BUFFER, file));
         tar.append(&file_header(HEAD, head.len() as u64)?, &head[..])?;
         let mut append = |name: &str, file: std::fs::File| {

@@ -6,8 +6,8 @@ use anyhow::Result;
 
 use super::Report;
 use crate::build::{Policy, Project};
+use crate::lock::Locking;
 use crate::recipe::Format;
-use crate::source::Locking;
 
 #[derive(clap::Args)]
 pub struct RecipeArgs {

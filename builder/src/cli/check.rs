@@ -3,17 +3,17 @@
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
-use kimg_firstboot::config::Refusal;
 use kimg_firstboot::config::network::Network;
-use kimg_firstboot::config::user_data::is_user_data;
+use kimg_firstboot::config::user_data::{UserData, is_user_data};
+use kimg_firstboot::config::{Refusal, Settings};
 use serde_json::{Value, to_value};
-use toml::de::DeTable;
 
 use super::Report;
 use crate::cluster::fleet::Fleet;
 use crate::cluster::{self, user_data};
+use crate::problem::Problem;
 use crate::recipe::Recipe;
-use crate::toml_file;
+use crate::toml_file::{self, has_key};
 use crate::unpack::local::Listings;
 
 #[derive(clap::Args)]
@@ -31,12 +31,17 @@ pub fn run(Args { file, report }: Args) -> Result<()> {
 
 fn meaning(file: &Path) -> Result<(&'static str, Value)> {
     let bytes = if file.is_file() { user_data::read(file)? } else { Vec::new() };
-    let name = file.file_name().unwrap_or_default().to_string_lossy();
+    let name = file.file_name().unwrap_or_default().to_string_lossy().to_lowercase();
     let is_toml = name.ends_with(".toml");
     if !is_toml
         && (is_user_data(&bytes) || !name.starts_with("network") && suggests_user_data(&name))
     {
-        let user_data = user_data::parse(file, &bytes)?;
+        let hint = "add that line; if it is a network config, start its name with `network`";
+        let unheaded = |error: anyhow::Error| match is_user_data(&bytes) {
+            true => error,
+            false => Problem::new(error.to_string()).hint(hint).into(),
+        };
+        let user_data = user_data::parse(file, &bytes).map_err(unheaded)?;
         note(&user_data.refused);
         return Ok(("valid user-data", user_data::meaning(&user_data)?));
     }
@@ -45,18 +50,32 @@ fn meaning(file: &Path) -> Result<(&'static str, Value)> {
         note(&network.refused);
         return Ok(("a valid network config", to_value(network.networkd_files())?));
     }
-    let text = if file.is_file() { toml_file::read(file)?.text.clone() } else { String::new() };
     if let Some(fleet) = file.is_file().then(|| Fleet::at(file)).transpose()?.flatten() {
-        let all: Vec<_> = (0..fleet.members.len()).map(|it| fleet.settings(it)).collect();
-        return Ok(("a valid fleet file", to_value(all)?));
+        let all = (0..fleet.members.len()).map(|it| meaning_of_cluster(&fleet.settings(it)));
+        return Ok(("a valid fleet file", all.collect::<Result<_>>()?));
     }
-    let (table, _errors_are_reported_below) = DeTable::parse_recoverable(&text);
-    if table.get_ref().keys().any(|key| key.get_ref().to_lowercase().starts_with("control")) {
-        return Ok(("a valid cluster file", to_value(cluster::file::read(file)?)?));
+    if file.is_file() && (name == "cluster.toml" || has_key(&*toml_file::read(file)?, "control")) {
+        return Ok(("a valid cluster file", meaning_of_cluster(&cluster::file::read(file)?)?));
     }
     let recipe = Recipe::load(file)?;
     Listings::of(&recipe, &[])?;
     Ok(("a valid recipe", to_value(&recipe.meaning)?))
+}
+
+/// A cloud-config may hold secrets, which its meaning hides.
+fn meaning_of_cluster(settings: &Settings) -> Result<Value> {
+    note(&settings.refusals());
+    let mut meaning = to_value(settings)?;
+    let pools = settings.pools.keys().map(|name| format!("/pools/{name}"));
+    let hosts = settings.hosts.keys().map(|name| format!("/hosts/{name}"));
+    for owner in pools.chain(hosts).chain([String::new()]) {
+        if let Some(config) = meaning.pointer_mut(&format!("{owner}/cloud_config"))
+            && let Some(text) = config.as_str()
+        {
+            *config = user_data::meaning(&UserData::parse(text.as_bytes())?)?;
+        }
+    }
+    Ok(meaning)
 }
 
 fn suggests_user_data(name: &str) -> bool {

@@ -9,7 +9,7 @@ use serde::Serialize;
 
 use super::Report;
 use super::build::RecipeArgs;
-use crate::problem::{Problem, nearest};
+use crate::problem::{Problem, suggestion};
 use crate::tree::Tree;
 
 #[derive(clap::Args)]
@@ -43,10 +43,8 @@ fn show_path(tree: &Tree, path: &str, report: &Report) -> Result<()> {
     let path = tree.locate(path)?;
     let lines: Vec<_> = tree.listing().filter(|line| line.path.is_within(&path)).collect();
     if lines.is_empty() {
-        let hint = match nearest(&path, tree.iter().map(|(path, _)| &**path)) {
-            Some(likely) => format!("did you mean {likely}?"),
-            None => "give / to list every path".to_owned(),
-        };
+        let hint =
+            suggestion(&path, tree.iter().map(|(path, _)| &**path), "give / to list every path");
         bail!(Problem::new(format!("the image has no {path}")).hint(hint));
     }
     let text = lines.iter().map(|line| {

@@ -77,6 +77,8 @@ enum Command {
     Completions { shell: clap_complete::Shell },
     /// Write a man page for each command
     Man { folder: PathBuf },
+    /// Print a file's JSON Schema, for editors
+    Schema { kind: describe::FileKind },
     #[command(hide = true)]
     Sandbox(sandbox::Args),
 }
@@ -115,6 +117,7 @@ impl Cli {
             Command::Store(command) => store::run(command)?,
             Command::Completions { shell } => describe::completions(shell)?,
             Command::Man { folder } => describe::man(&folder)?,
+            Command::Schema { kind } => describe::schema(kind)?,
             Command::Sandbox(args) => {
                 return Ok(sandbox::main(args)?
                     .code()

@@ -11,7 +11,6 @@ use crate::publish::aws::{self, Aws};
 use crate::publish::gce::{self, Gce};
 use crate::recipe::Format;
 use crate::site::Site;
-use crate::web::Web;
 
 #[derive(clap::Subcommand)]
 pub enum Command {
@@ -52,7 +51,7 @@ impl Source {
 }
 
 pub fn run(command: Command) -> Result<()> {
-    let web = Web::new(&Site::load()?);
+    let web = Site::load()?.web();
     let id = match command {
         Command::Aws { source, cloud } => {
             Aws::connect(cloud, &web)?.publish(&source.build(Format::Raw)?)

@@ -10,9 +10,9 @@ use serde::Serialize;
 use super::Report;
 use crate::build::{Output, Policy, Project, SUMS, read_sums};
 use crate::digest::Digest;
+use crate::lock::Locking;
 use crate::problem::Problem;
 use crate::recipe::Format;
-use crate::source::Locking;
 
 #[derive(clap::Args)]
 pub struct Args {

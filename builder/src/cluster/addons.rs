@@ -6,8 +6,8 @@ use std::time::{Duration, Instant};
 use anyhow::{Result, ensure};
 use kimg_firstboot::addon::State;
 use kimg_firstboot::config::RoleName;
+use kimg_firstboot::progress::printable;
 
-use super::printable;
 use super::session::Session;
 use super::survey::{self, Member};
 use crate::problem::Problem;

@@ -4,11 +4,13 @@ use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
+use kimg_firstboot::archive;
 use kimg_firstboot::config::Host;
+use kimg_firstboot::progress::printable;
 use kimg_firstboot::remote::{Payload, Request};
 
 use super::agents::Agents;
-use super::{printable, survey};
+use super::survey;
 use crate::problem::Problem;
 use crate::{atomic, progress};
 
@@ -48,7 +50,7 @@ fn fetch(agents: &Agents, name: &str, file: &Path) -> Result<()> {
         Problem::new(format!("no control plane that answers has {name}")).hint("see --list");
     let (host, request) =
         (kept(agents).remove(name).context(absent)?, Request::SendBackup(name.into()));
-    atomic::write_with(file, |mut file| {
+    atomic::renew(file, archive::START, |mut file| {
         agents.exchange(&host, &request, Payload::default(), &mut file)
     })
 }
@@ -62,7 +64,7 @@ pub fn take(agents: &Agents, copy: Option<&Path>) -> Result<String> {
         Ok(())
     };
     let outcome = match copy {
-        Some(copy) => atomic::write_with(copy, |mut file| ask(&mut file)),
+        Some(copy) => atomic::renew(copy, archive::START, |mut file| ask(&mut file)),
         None => ask(&mut std::io::sink()),
     };
     outcome.with_context(|| format!("{member} cannot take a backup"))?;

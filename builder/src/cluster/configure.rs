@@ -2,6 +2,7 @@
 
 use anyhow::{Context, Result, bail};
 use kimg_firstboot::config::{Edition, PUBLISHED_EDITION, RoleName, Span};
+use kimg_firstboot::progress::printable;
 use kimg_firstboot::remote::{Current, Request, Verdict};
 use serde_json::json;
 
@@ -77,7 +78,7 @@ impl Args {
         let reverted = session.wait(&name, limit, || {
             Ok(match agents.ask(&member.host, &keep) {
                 Ok(Verdict::Kept) => Ok(None),
-                Ok(Verdict::Reverted(why)) => Ok(Some(super::printable(&why))),
+                Ok(Verdict::Reverted(why)) => Ok(Some(printable(&why))),
                 Ok(Verdict::Pending(why)) => Err(format!("it to be healthy ({why})")),
                 Err(_) => Err("it to answer".into()),
             })
@@ -133,4 +134,16 @@ pub fn publish(session: &Session, edition: &Edition) -> Result<()> {
         "/api/v1/namespaces/kube-system/secrets/{PUBLISHED_EDITION}?fieldManager=kimg&force=true"
     );
     session.object("PATCH", &path, secret).map(drop)
+}
+
+/// Fails, naming them, if nodes of these roles lack `edition`.
+pub fn check_end(session: &Session, roles: &[RoleName], edition: &Edition) -> Result<()> {
+    let members = survey::of_all(session.agents, &[]);
+    let voters = quorum::voters(&members);
+    roll::check_end(&members, |it| match &it.status {
+        _ if !roles.contains(&it.role) => None,
+        Ok(_) => lacking(it, edition).map(|_| "it lacks the change".into()),
+        // A seat with no Node and no member is one that has yet to be filled.
+        Err(_) => it.trouble().filter(|_| it.node.is_some() || voters.contains(&it.host)),
+    })
 }

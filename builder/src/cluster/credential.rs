@@ -1,13 +1,14 @@
-//! What an operator shows to agents. A named one ends, and holds no CA's key.
+//! What an operator shows to agents and to the API. A named one ends, and holds no CA's key.
 
 use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
-use kimg_firstboot::config::{Secrets, Span, Version};
+use kimg_firstboot::config::{Secrets, Settings, Span, Version};
+use kimg_firstboot::kubeconfig::{ADMINS, Kubeconfig};
 use kimg_firstboot::pki::{Certificate, Facts, Identity, Key, Subject};
 use kimg_firstboot::remote;
 use serde::{Deserialize, Serialize};
-use time::OffsetDateTime;
+use time::{Duration, OffsetDateTime};
 
 use super::secrets;
 use crate::problem::Problem;
@@ -61,4 +62,17 @@ impl Credential {
     pub fn facts(&self) -> Result<Facts> {
         Facts::of(&self.identity.certificate.der()?)
     }
+}
+
+pub fn kubeconfig(
+    settings: &Settings,
+    secrets: &Secrets,
+    user: &str,
+    lifetime: Duration,
+) -> Result<String> {
+    let validity = secrets.created.validity(OffsetDateTime::now_utc(), lifetime);
+    let admin = Subject::client(user).in_group(ADMINS);
+    let identity = secrets.ca.issue(&admin, Key::generate()?, validity)?;
+    let (cluster, server) = (settings.name.as_str(), format!("https://{}", settings.endpoint()));
+    Ok(Kubeconfig { cluster, server, ca: &secrets.ca.certificate }.embedding(user, &identity))
 }

@@ -80,6 +80,8 @@ mod tests {
             ("'192.0.2.300'", "", 2, "neither an IPv4 address nor a DNS name"),
             ("'127.0.0.1'", "", 2, "cannot reach 127.0.0.1"),
             ("'10.100.0.5'", "", 2, "is in service_range"),
+            (one, "[pools.control_plane]", 3, "like `control-plane`"),
+            (one, "[jobs]\na.image = ''\nA.image = ''", 3, "is there twice"),
             (one, "pod_rang = '10.0.0.0/16'", 3, "did you mean `pod_range`?"),
             (one, "pod_range = '10.96.0.0/16'", 3, "overlaps service_range"),
             (one, "pod_range = '10.0.0.1/16'", 3, "within 10.0.0.0/16"),

@@ -1,31 +1,33 @@
 //! The fleet file, which lists clusters and places add-ons on them.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use anyhow::{Context, Result, bail};
-use kimg_firstboot::config::{AddonChoice, Settings};
+use kimg_firstboot::config::{AddonChoice, Settings, is_label_word};
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use toml::Spanned;
-use toml::de::DeTable;
 
 use super::file;
 use crate::problem::{Document, Place, Problem};
-use crate::toml_file;
+use crate::toml_file::{self, has_key};
 
 type Labels = BTreeMap<String, String>;
 
-#[derive(Serialize, Deserialize)]
+#[derive(Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
-struct Written {
+pub struct Written {
+    #[schemars(with = "Vec<Entry>")]
     cluster: Vec<Spanned<Entry>>,
     #[serde(default)]
+    #[schemars(with = "Vec<Placement>")]
     addon: Vec<Spanned<Placement>>,
 }
 
-#[derive(Serialize, Deserialize)]
+#[derive(Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 struct Entry {
     file: PathBuf,
@@ -33,7 +35,7 @@ struct Entry {
     labels: Labels,
 }
 
-#[derive(Serialize, Deserialize)]
+#[derive(Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 struct Placement {
     name: String,
@@ -56,10 +58,7 @@ pub struct Member {
 }
 
 pub fn is_fleet(document: &Document) -> bool {
-    let (table, _errors_are_reported_later) = DeTable::parse_recoverable(&document.text);
-    let has =
-        |start| table.get_ref().keys().any(|key| key.get_ref().to_lowercase().starts_with(start));
-    has("cluster") && !has("control")
+    has_key(document, "cluster") && !has_key(document, "control")
 }
 
 fn is_same_file(a: &Path, b: &Path) -> bool {
@@ -114,6 +113,10 @@ impl Fleet {
             bail!(problem(0..0, "the fleet has no cluster".into()).hint("add a [[cluster]]"));
         }
         for placement in &written.addon {
+            if !is_label_word(&placement.get_ref().name) {
+                let cause = format!("no add-on can be called {:?}", placement.get_ref().name);
+                bail!(problem(placement.span(), cause).hint("write its name as the recipe has it"));
+            }
             if !written.cluster.iter().any(|it| placement.get_ref().chooses(it.get_ref())) {
                 let hint = "correct `on`, or set `enabled = false` in the clusters' files";
                 bail!(problem(placement.span(), "no cluster has these labels".into()).hint(hint));
@@ -128,7 +131,7 @@ impl Fleet {
         settings.fleet_members = self.members.iter().map(|it| it.own.name.clone()).collect();
         let placements = || self.written.addon.iter().map(Spanned::get_ref);
         let own = self.members.iter().flat_map(|it| it.own.addons.keys());
-        for name in placements().map(|it| &it.name).chain(own) {
+        for name in BTreeSet::from_iter(placements().map(|it| &it.name).chain(own)) {
             let chosen = |at: usize| {
                 placements().filter(move |it| {
                     it.name == *name && it.chooses(self.written.cluster[at].get_ref())

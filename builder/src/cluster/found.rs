@@ -3,9 +3,9 @@
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, bail, ensure};
-use kimg_firstboot::config::Host;
+use kimg_firstboot::config::{Host, Store};
 use kimg_firstboot::remote::{Peer, Request};
-use kimg_firstboot::standing::{Nonce, Stage, Standing, Store};
+use kimg_firstboot::standing::{Nonce, Stage, Standing};
 
 use super::access::Consent;
 use super::agents::Agents;

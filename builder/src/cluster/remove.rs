@@ -1,7 +1,8 @@
 //! `kimg cluster remove` and `reset`.
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use kimg_firstboot::config::{Host, RoleName, Span};
+use kimg_firstboot::progress::printable;
 use kimg_firstboot::remote::Request;
 use serde_json::Value;
 
@@ -21,6 +22,16 @@ pub struct Args {
     drain_timeout: Span,
 }
 
+#[derive(Debug, clap::Args)]
+#[group(skip)]
+pub struct ResetArgs {
+    #[command(flatten)]
+    removal: Args,
+    /// Go ahead although claims have their volumes on it
+    #[arg(long)]
+    lose_claims: bool,
+}
+
 pub fn remove(session: &Session, args: &Args) -> Result<()> {
     let member = survey::find(session.agents, &args.node)?;
     check(session, &member)?;
@@ -33,7 +44,10 @@ pub fn remove(session: &Session, args: &Args) -> Result<()> {
     if session.consent.to(&plan)? { take_out(session, &member, args) } else { Ok(()) }
 }
 
-pub fn reset(session: &Session, args: &Args) -> Result<()> {
+pub fn reset(
+    session: &Session,
+    ResetArgs { removal: args, lose_claims }: &ResetArgs,
+) -> Result<()> {
     let (agents, member) = (session.agents, survey::find(session.agents, &args.node)?);
     let absent = || {
         Problem::new(format!("{member} does not answer"))
@@ -41,8 +55,15 @@ pub fn reset(session: &Session, args: &Args) -> Result<()> {
     };
     let last_boot = member.status.as_ref().ok().with_context(absent)?.boot_id.clone();
     check(session, &member)?;
+    let volumes = session.list("/api/v1/persistentvolumes?")?;
+    let claims = Vec::from_iter(volumes.iter().filter_map(|it| claim_on(it, member.name()?)));
+    if !claims.is_empty() && !lose_claims {
+        let cause = format!("{member} holds the volumes of {}", printable(&claims.join(", ")));
+        let hint = "move them, or add --lose-claims: they are erased unless they are on a disk under `volumes`";
+        bail!(Problem::new(cause).hint(hint));
+    }
     let plan = format!(
-        "take {member} out of the cluster, erase its state but not its data volumes, and reboot it"
+        "take {member} out of the cluster, erase its state but not the disks under `volumes`, and reboot it"
     );
     if !session.consent.to(&plan)? {
         return Ok(());
@@ -55,6 +76,17 @@ pub fn reset(session: &Session, args: &Args) -> Result<()> {
     })?;
     progress::note(format_args!("{member} starts blank, as whatever its metadata now says"));
     Ok(())
+}
+
+/// The claim of a PersistentVolume that is tied to `node`.
+fn claim_on(volume: &Value, node: &str) -> Option<String> {
+    let each = |list: &Value| list.as_array().cloned().unwrap_or_default();
+    let terms = each(&volume["spec"]["nodeAffinity"]["required"]["nodeSelectorTerms"]);
+    let tests =
+        terms.iter().flat_map(|it| [each(&it["matchExpressions"]), each(&it["matchFields"])]);
+    let is_tied = tests.flatten().any(|test| each(&test["values"]) == [node]);
+    let claim = is_tied.then_some(&volume["spec"]["claimRef"])?;
+    Some(format!("{}/{}", claim["namespace"].as_str()?, claim["name"].as_str()?))
 }
 
 fn check(session: &Session, member: &Member) -> Result<()> {
@@ -85,11 +117,8 @@ fn take_out(session: &Session, member: &Member, args: &Args) -> Result<()> {
         }
         retire(false)?;
         session.wait(&name, PATIENCE, || {
-            let trouble = member.ask_status(agents).ok().and_then(|it| it.trouble);
-            Ok(trouble
-                .filter(|it| it.starts_with("removed: waiting"))
-                .map(drop)
-                .ok_or("it to stop".into()))
+            let has_stopped = member.ask_status(agents).is_ok_and(|it| it.has_stopped);
+            Ok(has_stopped.then_some(()).ok_or("it to stop".into()))
         })?;
     }
     if member.role != RoleName::Worker {

@@ -4,6 +4,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail};
 use kimg_firstboot::config::{RoleName, Span};
+use kimg_firstboot::progress::printable;
 use kimg_firstboot::remote::{Attempt, Request, Status};
 use serde::Serialize;
 
@@ -244,9 +245,8 @@ pub fn await_spare(session: &Session, member: &Member, limit: Duration) -> Resul
 
 /// Fails, naming each node for which `complaint` has one.
 pub fn check_end(members: &[Member], complaint: impl Fn(&Member) -> Option<String>) -> Result<()> {
-    let complaints = members
-        .iter()
-        .filter_map(|it| Some(format!("{it} ({})", super::printable(&complaint(it)?))));
+    let complaints =
+        members.iter().filter_map(|it| Some(format!("{it} ({})", printable(&complaint(it)?))));
     let complaints: Vec<_> = complaints.collect();
     if complaints.is_empty() {
         return Ok(());
@@ -263,7 +263,7 @@ pub fn reboot(session: &Session, args: &Args) -> Result<Vec<Turn>> {
         .consent
         .to(&format!("drain and reboot, in this order: {}", survey::names(&chosen)))?
     {
-        let is_due = |member: &Member, _: &Status| chosen.iter().any(|it| it.host == member.host);
+        let is_due = |member: &Member, _: &Status| is_among(member, &chosen);
         for role in UPWARDS {
             turns.extend(args.visit_all(session, role, is_due, |_| Ok(None))?);
         }

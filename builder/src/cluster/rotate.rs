@@ -12,7 +12,7 @@ use time::OffsetDateTime;
 
 use super::access::Cluster;
 use super::session::Session;
-use super::{configure, quorum, roll, secrets, survey};
+use super::{configure, secrets, survey};
 use crate::problem::Problem;
 use crate::progress;
 
@@ -84,10 +84,7 @@ pub fn run(session: &Session, cluster: &Cluster, secrets: &Secrets, args: &Args)
         Problem::new("the secrets do not come from a file that kimg could update")
             .hint("give -o FILE")
     })?;
-    ensure!(
-        agents.is_heard,
-        Problem::new("no control plane answers").hint("see `kimg cluster status`")
-    );
+    ensure!(agents.is_heard, survey::silence());
     let keys = agents.current.keys.clone().context("there are no keys")?;
     let stages = stages(&keys, args, OffsetDateTime::now_utc().truncate_to_second())?;
     let effect = if args.what == Secret::JoinToken {
@@ -106,7 +103,8 @@ pub fn run(session: &Session, cluster: &Cluster, secrets: &Secrets, args: &Args)
         agents.expect_tokens_of(&keys)?;
         edition = Edition { keys: Some(keys), ..edition };
         args.configure.roll(session, &[RoleName::ControlPlane], &edition)?;
-        check_end(session, RoleName::ControlPlane, &edition)?;
+        // One that is cut off, and not merely off, could not read what the others then write.
+        configure::check_end(session, &[RoleName::ControlPlane], &edition)?;
     }
     match args.what {
         Secret::EncryptionKey => {
@@ -120,7 +118,7 @@ pub fn run(session: &Session, cluster: &Cluster, secrets: &Secrets, args: &Args)
                 args.overlap
             ));
             args.configure.roll(session, &[RoleName::Worker], &edition)?;
-            check_end(session, RoleName::Worker, &edition)?;
+            configure::check_end(session, &[RoleName::Worker], &edition)?;
         }
         Secret::ServiceAccountKey if !args.retire => {
             progress::note(
@@ -134,15 +132,4 @@ pub fn run(session: &Session, cluster: &Cluster, secrets: &Secrets, args: &Args)
         output.display()
     ));
     Ok(())
-}
-
-/// A control plane that is cut off, and not merely off, could not read what the others then write.
-fn check_end(session: &Session, role: RoleName, edition: &Edition) -> Result<()> {
-    let members = survey::of_all(session.agents, &[]);
-    let voters = quorum::voters(&members);
-    roll::check_end(&members, |it| match &it.status {
-        _ if it.role != role => None,
-        Ok(_) => configure::lacking(it, edition).map(|_| "it lacks the change".into()),
-        Err(_) => it.trouble().filter(|_| it.node.is_some() || voters.contains(&it.host)),
-    })
 }

@@ -12,17 +12,18 @@ use time::OffsetDateTime;
 use super::access::Cluster;
 use super::file;
 use super::fleet::Fleet;
+use crate::digest::Digest;
 use crate::problem::Problem;
 use crate::{atomic, toml_file};
 
 const VARIABLE: &str = "KIMG_SECRETS";
 
 fn secrets_path(cluster: &Path) -> PathBuf {
-    cluster.with_extension("secrets")
+    toml_file::companion(cluster, "secrets")
 }
 
 fn fingerprint_path(cluster: &Path) -> PathBuf {
-    cluster.with_extension("fingerprint")
+    toml_file::companion(cluster, "fingerprint")
 }
 
 /// Creates the secrets of a cluster, or of all in its fleet, unless they have some. It can be run
@@ -67,7 +68,8 @@ fn take_up(cluster: &Path, command: Option<&str>) -> Result<Option<Secrets>> {
         eprintln!("{} has its secrets already", cluster.display());
         return Ok(Some(secrets));
     }
-    let Some(secrets) = find(cluster, command)? else { return Ok(None) };
+    // With no fingerprint to tell, what a command or a variable gives may be another cluster's.
+    let Some(secrets) = in_file(cluster)? else { return Ok(None) };
     record_fingerprint(cluster, &secrets)?;
     eprintln!("wrote {}: commit it", fingerprint_path(cluster).display());
     Ok(Some(secrets))
@@ -75,7 +77,7 @@ fn take_up(cluster: &Path, command: Option<&str>) -> Result<Option<Secrets>> {
 
 /// Writes the secrets and their fingerprint, neither of which may exist yet.
 pub fn store(cluster: &Path, secrets: &Secrets) -> Result<()> {
-    create_private(&secrets_path(cluster), &secrets.to_file()?)?;
+    atomic::create_private(&secrets_path(cluster), &secrets.to_file()?)?;
     record_fingerprint(cluster, secrets)
 }
 
@@ -84,29 +86,17 @@ fn record_fingerprint(cluster: &Path, secrets: &Secrets) -> Result<()> {
     Ok(fs_err::write(fingerprint_path(cluster), line)?)
 }
 
-/// Makes a file that only its owner can read: whole or not at all, and never over another.
-pub fn create_private(path: &Path, text: &str) -> Result<()> {
-    let attempt = || -> Result<()> {
-        let path = std::path::absolute(path)?;
-        let folder = path.parent().context("it is not a file")?;
-        let mut file = tempfile::NamedTempFile::new_in(folder)?;
-        writeln!(file, "{text}")?;
-        file.as_file().sync_all()?;
-        file.persist_noclobber(&path)?;
-        Ok(fs_err::File::open(folder)?.sync_all()?)
-    };
-    attempt().with_context(|| format!("cannot create {}", path.display()))
-}
-
 fn ignore_in_git(secrets: &Path) -> Result<()> {
-    // A pattern needs no escaping, whatever the file is called, and covers the next cluster too.
-    const RULE: &str = "*.secrets";
+    // The secrets, and what is made from them under the names that the manual uses.
+    const RULES: [&str; 5] = ["*.secrets", "*.credential", "*user-data", "*kubeconfig", "seed.iso"];
     let path = secrets.with_file_name(".gitignore");
-    let rules = if path.try_exists()? { fs_err::read_to_string(&path)? } else { String::new() };
-    if !rules.lines().any(|rule| rule == RULE) {
-        let separator = if rules.is_empty() || rules.ends_with('\n') { "" } else { "\n" };
+    let present = if path.try_exists()? { fs_err::read_to_string(&path)? } else { String::new() };
+    let lacking =
+        Vec::from_iter(RULES.into_iter().filter(|rule| present.lines().all(|it| it != *rule)));
+    if !lacking.is_empty() {
+        let separator = if present.is_empty() || present.ends_with('\n') { "" } else { "\n" };
         let mut file = fs_err::OpenOptions::new().create(true).append(true).open(&path)?;
-        writeln!(file, "{separator}{RULE}")?;
+        writeln!(file, "{separator}{}", lacking.join("\n"))?;
     }
     Ok(())
 }
@@ -117,7 +107,10 @@ pub fn fingerprint(cluster: &Path) -> Result<String> {
         let cause = format!("{} does not exist", path.display());
         bail!(Problem::new(cause).hint(format!("run `kimg cluster init {}`", cluster.display())));
     }
-    Ok(toml_file::read(&path)?.text.trim().into())
+    let text = toml_file::read(&path)?.text.trim().to_lowercase();
+    let damaged = Problem::new(format!("{} holds no fingerprint", path.display()));
+    let hash = text.strip_prefix("sha256:").and_then(|hex| hex.parse::<Digest>().ok());
+    Ok(hash.context(damaged.hint("restore it from version control"))?.prefixed())
 }
 
 /// `None` if the secrets come from a command or a variable.
@@ -129,9 +122,9 @@ pub fn file_in_use(cluster: &Cluster) -> Option<PathBuf> {
 /// Over an earlier version of the same secrets, and over nothing else.
 pub fn replace(path: &Path, secrets: &Secrets) -> Result<()> {
     if !path.try_exists()? {
-        return create_private(path, &secrets.to_file()?);
+        return atomic::create_private(path, &secrets.to_file()?);
     }
-    if !Secrets::from_file(&fs_err::read_to_string(path)?).is_ok_and(|old| old.ca == secrets.ca) {
+    if !Secrets::from_file(&toml_file::read(path)?.text).is_ok_and(|old| old.ca == secrets.ca) {
         let cause = format!("{} is not this cluster's secrets file", path.display());
         bail!(Problem::new(cause).hint("give another with -o"));
     }
@@ -161,15 +154,23 @@ pub fn load(cluster: &Path, command: Option<&str>) -> Result<Secrets> {
 }
 
 fn find(cluster: &Path, command: Option<&str>) -> Result<Option<Secrets>> {
-    let path = secrets_path(cluster);
     let variable = std::env::var(VARIABLE).ok().filter(|text| !text.is_empty());
-    let (source, text) = match (command.filter(|command| !command.is_empty()), variable) {
-        (Some(command), _) => ("the secrets command's output".into(), output_of(command, cluster)?),
-        (None, Some(text)) => (VARIABLE.into(), text),
-        _ if path.try_exists()? => (path.display().to_string(), fs_err::read_to_string(&path)?),
-        _ => return Ok(None),
-    };
-    Secrets::from_file(&text).map(Some).map_err(|error| {
+    match (command.filter(|command| !command.is_empty()), variable) {
+        (Some(command), _) => parse("the secrets command's output", &output_of(command, cluster)?),
+        (None, Some(text)) => parse(VARIABLE, &text),
+        (None, None) => return in_file(cluster),
+    }
+    .map(Some)
+}
+
+fn in_file(cluster: &Path) -> Result<Option<Secrets>> {
+    let path = secrets_path(cluster);
+    let file = path.try_exists()?.then(|| toml_file::read(&path)).transpose()?;
+    file.map(|file| parse(&file.name, &file.text)).transpose()
+}
+
+fn parse(source: &str, text: &str) -> Result<Secrets> {
+    Secrets::from_file(text).map_err(|error| {
         let cause = format!("{source}: {}", redact(&format!("{error:#}")));
         Problem::new(cause).hint("use the secrets as `kimg cluster init` wrote them").into()
     })

@@ -9,12 +9,13 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, bail, ensure};
 use kimg_firstboot::config::Host;
 use kimg_firstboot::pki::random;
+use kimg_firstboot::progress::printable;
 use kimg_firstboot::remote::Request;
 use serde_json::Value;
 
 use super::access::Consent;
 use super::agents::Agents;
-use super::{printable, quorum, survey};
+use super::{quorum, survey};
 use crate::problem::Problem;
 use crate::progress;
 

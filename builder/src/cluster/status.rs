@@ -6,6 +6,7 @@ use std::io::Write;
 use anyhow::{Result, bail, ensure};
 use kimg_firstboot::addon::State;
 use kimg_firstboot::config::{DnsName, Host, RoleName};
+use kimg_firstboot::progress::printable;
 use kimg_firstboot::remote::{Etcd, Slots};
 use kimg_firstboot::standing::Standing;
 use serde::Serialize;
@@ -14,7 +15,6 @@ use time::OffsetDateTime;
 use super::access::Remote;
 use super::addons;
 use super::agents::Agents;
-use super::printable;
 use super::survey::{self, Member};
 use crate::problem::Problem;
 

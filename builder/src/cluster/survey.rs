@@ -5,10 +5,11 @@ use std::fmt;
 
 use anyhow::{Context, Result};
 use kimg_firstboot::config::{Host, RoleName};
+use kimg_firstboot::progress::printable;
 use kimg_firstboot::remote::{KnownNode, Request, Status};
 
 use super::agents::Agents;
-use crate::problem::{Problem, nearest};
+use crate::problem::{Problem, suggestion};
 
 #[derive(Clone, Debug)]
 pub struct Member {
@@ -56,7 +57,7 @@ impl Member {
 impl fmt::Display for Member {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         match self.name() {
-            Some(name) => f.write_str(&super::printable(name)),
+            Some(name) => f.write_str(&printable(name)),
             None => self.host.fmt(f),
         }
     }
@@ -95,15 +96,16 @@ pub fn find(agents: &Agents, node: &Host) -> Result<Member> {
 pub fn control_plane(agents: &Agents) -> Result<Member> {
     let able = of_listed(agents).into_iter();
     let able = able.filter(|it| it.role == RoleName::ControlPlane && it.status.is_ok());
-    able.min_by_key(|it| it.trouble().is_some())
-        .context(Problem::new("no control plane answers").hint("see `kimg cluster status`"))
+    able.min_by_key(|it| it.trouble().is_some()).with_context(silence)
+}
+
+pub fn silence() -> Problem {
+    Problem::new("no control plane answers").hint("see `kimg cluster status`")
 }
 
 pub fn pick<'a>(members: &'a [Member], word: &str) -> Result<&'a Member> {
     members.iter().find(|member| member.is_called(word)).with_context(|| {
-        let likely = nearest(word, members.iter().filter_map(Member::name));
-        let hint =
-            likely.map_or("give its address".into(), |name| format!("did you mean `{name}`?"));
+        let hint = suggestion(word, members.iter().filter_map(Member::name), "give its address");
         Problem::new(format!("the cluster has no node `{word}`")).hint(hint)
     })
 }

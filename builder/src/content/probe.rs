@@ -54,7 +54,7 @@ pub(super) fn probed(mut stored: Stored, backing: &Backing, name: &str) -> Resul
         role
     } else if head.starts_with(&elf::ELFMAG) {
         linkage(&ReadCache::new(reader)).map_or(Role::Plain, |it| Role::Elf(Box::new(it)))
-    } else if stored.chunks.len() == 1 && crate::secrets::are_in(&head) {
+    } else if (stored.chunks.len() == 1 || is_iso(&head)) && crate::secrets::are_in(&head) {
         Role::Secret
     } else if let Some(rest) = head.strip_prefix(b"#!") {
         let line = rest.split(|byte| *byte == b'\n').next().unwrap_or_default();
@@ -65,6 +65,11 @@ pub(super) fn probed(mut stored: Stored, backing: &Backing, name: &str) -> Resul
         Role::Plain
     };
     Ok(Arc::new(stored))
+}
+
+/// A seed is padded to several chunks, and has its files in the first.
+fn is_iso(head: &[u8]) -> bool {
+    head.get(0x8001..0x8006) == Some(b"CD001")
 }
 
 /// Reads program headers, as the loader does: stripped files may have no sections.

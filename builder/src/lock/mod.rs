@@ -2,12 +2,14 @@
 //! mirror, and can be checked against its recipe with no network.
 
 mod changes;
+mod locking;
 
 use std::collections::BTreeSet;
 use std::path::Path;
 
 use anyhow::{Result, bail};
 pub use changes::changes;
+pub use locking::Locking;
 use serde::{Deserialize, Serialize};
 
 use crate::digest::Digest;

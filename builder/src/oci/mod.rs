@@ -18,14 +18,6 @@ pub const BLOBS: &str = "blobs/sha256/";
 pub const EMPTY: &str = "{}";
 pub const LAYOUT: &str = r#"{"imageLayoutVersion":"1.0.0"}"#;
 
-const USUAL_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
-
-impl Process {
-    pub fn search_path(&self) -> &str {
-        self.env.get("PATH").map_or(USUAL_PATH, String::as_str)
-    }
-}
-
 pub fn blob_path(digest: &Digest) -> String {
     format!("{BLOBS}{digest}")
 }

@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 use anyhow::{Context, Result, bail, ensure};
 use kimg_firstboot::addon::{BUILT_IN, Parameter};
 use kimg_firstboot::config::DnsName;
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
@@ -12,8 +13,9 @@ use super::{ImageName, Located, Name, Origin, WebUrl};
 use crate::digest::Digest;
 use crate::problem::Problem;
 
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Debug, Serialize, Deserialize, JsonSchema)]
 #[serde(try_from = "WrittenAddon")]
+#[schemars(with = "WrittenAddon")]
 pub struct Addon {
     pub name: Name,
     pub source: AddonSource,
@@ -47,7 +49,7 @@ pub enum Chart {
     Oci(ImageName),
 }
 
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Debug, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Patch {
     pub kind: String,
@@ -58,7 +60,7 @@ pub struct Patch {
     pub drop: bool,
 }
 
-#[derive(Deserialize)]
+#[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 struct WrittenAddon {
     name: Name,

@@ -132,8 +132,10 @@ impl FromStr for Repository {
             is_host(host) && is_path(path) && (scheme.is_some() || looks_like_a_host(host)),
             "a repository is written with its registry and in lower case, like registry.example/app"
         );
-        let host = if host == "index.docker.io" { DOCKER_HUB } else { host };
-        Ok(Self { scheme, host: host.to_owned(), path: path.to_owned() })
+        // A lone word is told from a user's name by its capitals.
+        let host = if host.contains('.') { host.to_lowercase() } else { host.to_owned() };
+        let host = if host == "index.docker.io" { DOCKER_HUB.to_owned() } else { host };
+        Ok(Self { scheme, host, path: path.to_owned() })
     }
 }
 
@@ -164,6 +166,7 @@ mod tests {
             ("app:5000", "docker.io/library/app:5000"),
             ("team/a__b--c.d:V1", "docker.io/team/a__b--c.d:V1"),
             ("index.docker.io/app:1", "docker.io/library/app:1"),
+            ("Docker.io/app", "docker.io/library/app:latest"),
             ("localhost/app", "localhost/app:latest"),
             ("Host/app", "Host/app:latest"),
             ("[::1]:5000/a/b", "[::1]:5000/a/b:latest"),

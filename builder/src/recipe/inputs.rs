@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::fmt;
 
 use anyhow::{Result, bail, ensure};
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::{ImageName, LocalPath, Located, Mode, PackageSpec, Pattern, WebUrl};
@@ -74,6 +75,11 @@ impl fmt::Display for Origin {
     }
 }
 
+fn check_ends(path: &str) -> Result<()> {
+    ensure!(path == path.trim(), "{path:?} starts or ends with a space");
+    Ok(())
+}
+
 fn exactly_one<T>(mut given: impl Iterator<Item = T>, keys: &str) -> Result<T> {
     match (given.next(), given.next()) {
         (Some(one), None) => Ok(one),
@@ -82,8 +88,9 @@ fn exactly_one<T>(mut given: impl Iterator<Item = T>, keys: &str) -> Result<T> {
     }
 }
 
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Debug, Serialize, Deserialize, JsonSchema)]
 #[serde(try_from = "WrittenFile")]
+#[schemars(with = "WrittenFile")]
 pub struct File {
     pub path: ImagePath,
     #[serde(flatten)]
@@ -102,7 +109,7 @@ pub enum Body {
     Folder,
 }
 
-#[derive(Deserialize)]
+#[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 struct WrittenFile {
     path: ImagePath,
@@ -124,6 +131,7 @@ impl TryFrom<WrittenFile> for File {
     type Error = anyhow::Error;
 
     fn try_from(file: WrittenFile) -> Result<Self> {
+        [&*file.path].into_iter().chain(file.link.as_deref()).try_for_each(check_ends)?;
         let bodies = Origin::given(file.url, file.sha256, file.checksums, file.source)?
             .map(Body::From)
             .chain(file.text.map(Body::Text))
@@ -135,8 +143,9 @@ impl TryFrom<WrittenFile> for File {
     }
 }
 
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Debug, Serialize, Deserialize, JsonSchema)]
 #[serde(try_from = "WrittenArchive")]
+#[schemars(with = "WrittenArchive")]
 pub struct Archive {
     pub name: String,
     pub from: Origin,
@@ -147,7 +156,7 @@ pub struct Archive {
     pub replace: bool,
 }
 
-#[derive(Deserialize)]
+#[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 struct WrittenArchive {
     name: Option<String>,
@@ -172,6 +181,7 @@ impl TryFrom<WrittenArchive> for Archive {
     type Error = anyhow::Error;
 
     fn try_from(archive: WrittenArchive) -> Result<Self> {
+        check_ends(&archive.into)?;
         let origins =
             Origin::given(archive.url, archive.sha256, archive.checksums, archive.source)?
                 .chain(archive.conda.map(Origin::Conda));
@@ -183,8 +193,9 @@ impl TryFrom<WrittenArchive> for Archive {
 }
 
 /// A container image to bake in.
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Debug, Serialize, Deserialize, JsonSchema)]
 #[serde(try_from = "WrittenImage")]
+#[schemars(with = "WrittenImage")]
 pub struct Image {
     pub name: ImageName,
     #[serde(flatten)]
@@ -210,7 +221,15 @@ pub struct Process {
     pub workdir: String,
 }
 
-#[derive(Default, Deserialize)]
+const USUAL_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
+
+impl Process {
+    pub fn search_path(&self) -> &str {
+        self.env.get("PATH").map_or(USUAL_PATH, String::as_str)
+    }
+}
+
+#[derive(Default, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 struct WrittenImage {
     name: Option<ImageName>,

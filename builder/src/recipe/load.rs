@@ -48,7 +48,7 @@ impl Recipe {
             Some(name) => (LocalPath::Builtin(name.to_owned()), format!("{name}.lock").into()),
             None => {
                 let file = path.file_name().unwrap_or(path.as_os_str());
-                (LocalPath::Disk(file.into()), path.with_extension("lock"))
+                (LocalPath::Disk(file.into()), toml_file::companion(path, "lock"))
             }
         };
         let mut loader = Loader::default();
@@ -90,7 +90,10 @@ impl Loader {
                     let cause = format!("there is no recipe at {}", path.display());
                     bail!(Problem::new(cause).at(place).hint(hint));
                 }
-                (LocalPath::Disk(fs_err::canonicalize(&path)?), toml_file::read(&path)?)
+                let identity = LocalPath::Disk(fs_err::canonicalize(&path)?);
+                let known = self.done.iter().position(|done| *done == identity);
+                let known = known.map(|position| self.layers[position].document.clone());
+                (identity, known.map_or_else(|| toml_file::read(&path), Ok)?)
             }
         };
         if let Some(start) = self.open.iter().position(|(open, _)| *open == identity) {

@@ -1,35 +1,55 @@
 //! Lays recipes over one another.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::{BTreeMap, BTreeSet, HashSet};
 
+use schemars::JsonSchema;
 use serde::Deserialize;
 use serde::de::IgnoredAny;
 
 use super::versions::{Component, Supported};
 use super::*;
-use crate::problem::{Problem, nearest};
+use crate::problem::{Problem, suggestion};
+
+/// Of any one kind, in all the recipes together.
+const MAX_ENTRIES: usize = 10_000;
 
 /// One recipe, as its file has it.
-#[derive(Default, Deserialize)]
+#[derive(Default, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
-pub(super) struct Written {
+pub struct Written {
+    /// Names the outputs. It is not inherited.
     name: Option<Name>,
+    /// Built-in recipes like `kimg:lab`, or paths. They apply in order, and this file last.
     #[serde(rename = "extends")]
+    #[schemars(with = "Vec<String>")]
     _extends: IgnoredAny,
+    /// What each `${name}` stands for.
     #[serde(rename = "vars")]
+    #[schemars(with = "BTreeMap<String, String>")]
     _vars: IgnoredAny,
     arch: Option<Arch>,
+    /// The outputs; by default `raw`.
     formats: Option<BTreeSet<Format>>,
+    /// The room for each of a disk's two roots, like "4GiB".
     slot_size: Option<Located<Size>>,
+    /// An image that the root starts from.
     base: Option<Located<ImageName>>,
+    /// Entries of earlier recipes to leave out.
     drop: Vec<Located<String>>,
+    /// Patterns of paths to leave out.
     remove: Vec<Located<Pattern>>,
     debian: WrittenDebian,
+    /// Each has a `path`, and one of `url`, `source`, `text`, `link` and `folder`.
     file: Vec<Located<File>>,
+    /// Each is unpacked from a `url`, a `source` or a `conda` package.
     archive: Vec<Located<Archive>>,
+    /// Container images that start with no network.
     image: Vec<Located<Image>>,
+    /// Manifests and charts that control planes apply.
     addon: Vec<Located<Addon>>,
+    /// Where the Helm that renders charts comes from.
     helm: Option<Located<Archive>>,
+    /// Commands run inside the tree, with no network.
     step: Vec<Located<Step>>,
     user: Vec<Located<User>>,
     services: WrittenServices,
@@ -37,10 +57,11 @@ pub(super) struct Written {
     lint: WrittenLint,
     versions: BTreeMap<Name, Located<Component>>,
     supported: Vec<Located<Supported>>,
+    /// Components whose versions are not checked.
     waive: Vec<Located<Name>>,
 }
 
-#[derive(Default, Deserialize)]
+#[derive(Default, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 struct WrittenDebian {
     suite: Option<AptWord>,
@@ -54,7 +75,7 @@ struct WrittenDebian {
     scripts: BTreeMap<String, Script>,
 }
 
-#[derive(Default, Deserialize)]
+#[derive(Default, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 struct WrittenServices {
     enable: Vec<Located<UnitName>>,
@@ -62,7 +83,7 @@ struct WrittenServices {
     mask: Vec<Located<UnitName>>,
 }
 
-#[derive(Default, Deserialize)]
+#[derive(Default, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 struct WrittenLint {
     allow: Vec<Located<Pattern>>,
@@ -267,10 +288,11 @@ impl Meaning {
             return Ok(());
         }
         let known = ids.iter().filter_map(|ids| ids.as_ref().err()).flatten().map(String::as_str);
-        let hint = match nearest(name, known) {
-            Some(likely) => format!("did you mean `{likely}`?"),
-            None => "`drop` takes entries of earlier recipes; `remove` takes paths".to_owned(),
-        };
+        let hint = suggestion(
+            name,
+            known,
+            "`drop` takes entries of earlier recipes; `remove` takes paths",
+        );
         Err(name.problem(format!("no earlier recipe has an entry `{}`", name.value)).hint(hint))
     }
 }
@@ -285,8 +307,18 @@ fn take<T: Named>(entries: &mut Vec<Located<T>>, id: &str) -> Result<(), Vec<Str
 
 /// Adds `later`, each in the position of an earlier recipe's entry of its name if there is one.
 fn overlay<T: Named>(entries: &mut Vec<Located<T>>, later: Vec<Located<T>>) -> Result<(), Problem> {
+    if let Some(entry) = later.get(MAX_ENTRIES.saturating_sub(entries.len())) {
+        let problem = entry.problem(format!("the list has over {MAX_ENTRIES} entries"));
+        return Err(problem.hint("bring many files as one `source` folder, or as an archive"));
+    }
+    let mut names: HashSet<_> =
+        entries.iter().filter_map(|it| it.id().map(str::to_owned)).collect();
     for entry in later {
-        let is_namesake = |other: &Located<T>| entry.id().is_some() && other.id() == entry.id();
+        if entry.id().is_none_or(|id| names.insert(id.to_owned())) {
+            entries.push(entry);
+            continue;
+        }
+        let is_namesake = |other: &Located<T>| other.id() == entry.id();
         let twin = entries.iter().find(|other| is_namesake(other) && other.rank == entry.rank);
         if T::UNIQUE
             && let (Some(twin), Some(id)) = (twin, entry.id())

@@ -24,6 +24,7 @@ pub use home::Home;
 pub use image_name::{DOCKER_HUB, ImageName, Repository};
 pub use inputs::*;
 pub use located::{LocalPath, Located};
+pub use merge::Written;
 pub use patterns::{Pattern, Patterns};
 use serde::Serialize;
 pub use settings::*;

@@ -1,14 +1,16 @@
 //! Path patterns. One that matches a folder matches all that it holds.
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use globset::{Glob, GlobBuilder, GlobSet};
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::Located;
 use crate::path::MERGED;
+use crate::problem::Problem;
 
 /// A glob; with a leading `!`, an exception to the ones before it.
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
 #[serde(try_from = "String", into = "String")]
 pub struct Pattern {
     text: String,
@@ -19,7 +21,12 @@ impl TryFrom<String> for Pattern {
     type Error = anyhow::Error;
 
     fn try_from(text: String) -> Result<Self> {
-        let path = text.trim().trim_start_matches('!').trim_start_matches("./").trim_matches('/');
+        let path = text
+            .trim()
+            .trim_start_matches('!')
+            .trim_start()
+            .trim_start_matches("./")
+            .trim_matches('/');
         ensure!(!path.is_empty(), "{text:?} names no path");
         let glob = |glob: String| GlobBuilder::new(&glob).literal_separator(true).build();
         let globs = [glob(format!("/{path}"))?, glob(format!("/{path}/**"))?];
@@ -50,7 +57,11 @@ pub struct Patterns<'a> {
 
 impl<'a> Patterns<'a> {
     pub fn new(patterns: &'a [Located<Pattern>]) -> Result<Self> {
-        let globs = GlobSet::new(patterns.iter().flat_map(|pattern| &pattern.globs))?;
+        let globs = GlobSet::new(patterns.iter().flat_map(|pattern| &pattern.globs));
+        let globs = globs.ok().with_context(|| {
+            let problem = Problem::new("the patterns are too many, or too long");
+            problem.at(patterns.last().map(|it| &it.place)).hint("match whole folders instead")
+        })?;
         Ok(Self { patterns, globs })
     }
 

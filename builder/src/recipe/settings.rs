@@ -2,7 +2,8 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use anyhow::{Result, ensure};
+use anyhow::Result;
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::{AptWord, KernelArgument, LocalPath, Located, Name, PackageSpec, UnitName, WebUrl};
@@ -38,7 +39,7 @@ impl Default for Debian {
     }
 }
 
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Debug, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct AptRepository {
     pub url: WebUrl,
@@ -49,7 +50,7 @@ pub struct AptRepository {
 }
 
 /// What stands in for the hand-written part of a package's maintainer scripts.
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
 #[serde(untagged, expecting = "use \"skip\", \"run\", or a table of `users`, `files` and `enable`")]
 pub enum Script {
     Choice(ScriptChoice),
@@ -62,14 +63,14 @@ impl Script {
     }
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "lowercase")]
 pub enum ScriptChoice {
     Skip,
     Run,
 }
 
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct Effects {
     /// Lines of sysusers.d(5).
@@ -79,14 +80,14 @@ pub struct Effects {
     pub enable: Vec<UnitName>,
 }
 
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Debug, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Step {
     pub name: Option<Name>,
     pub run: String,
 }
 
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Debug, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct User {
     pub name: Name,
@@ -109,7 +110,7 @@ pub enum UnitState {
 
 pub type Services = BTreeMap<UnitName, Located<UnitState>>;
 
-#[derive(Debug, Default, Serialize, Deserialize)]
+#[derive(Debug, Default, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct Kernel {
     pub cmdline: Cmdline,
@@ -120,17 +121,25 @@ pub struct Kernel {
 }
 
 /// Written as one string, or as a list of them.
-#[derive(Debug, Default, Serialize, Deserialize)]
-#[serde(try_from = "toml::Value")]
+#[derive(Debug, Default, Serialize, Deserialize, JsonSchema)]
+#[serde(try_from = "WrittenCmdline")]
 pub struct Cmdline(pub Vec<KernelArgument>);
 
-impl TryFrom<toml::Value> for Cmdline {
+#[derive(Deserialize, JsonSchema)]
+#[serde(untagged, expecting = "`cmdline` is a string or a list of them")]
+enum WrittenCmdline {
+    One(String),
+    Several(Vec<String>),
+}
+
+impl TryFrom<WrittenCmdline> for Cmdline {
     type Error = anyhow::Error;
 
-    fn try_from(value: toml::Value) -> Result<Self> {
-        let parts = value.as_array().cloned().unwrap_or_else(|| vec![value]);
-        ensure!(parts.iter().all(toml::Value::is_str), "`cmdline` is a string or a list of them");
-        let parts = parts.iter().filter_map(toml::Value::as_str);
-        parts.map(|part| part.to_owned().try_into()).collect::<Result<_>>().map(Self)
+    fn try_from(written: WrittenCmdline) -> Result<Self> {
+        let parts = match written {
+            WrittenCmdline::One(part) => vec![part],
+            WrittenCmdline::Several(parts) => parts,
+        };
+        parts.into_iter().map(TryInto::try_into).collect::<Result<_>>().map(Self)
     }
 }

@@ -4,6 +4,7 @@ use std::fmt;
 use std::ops::Deref;
 
 use anyhow::{Context, Result, ensure};
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use url::Url;
 
@@ -12,6 +13,7 @@ macro_rules! checked_text {
     ($(#[$doc:meta])* $name:ident, $check:expr) => {
         $(#[$doc])*
         #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+        #[derive(schemars::JsonSchema)]
         #[serde(try_from = "String")]
         pub struct $name(String);
 
@@ -78,6 +80,7 @@ checked_text!(
     KernelArgument,
     |text| {
         ensure!(!text.contains(char::is_control), "{text:?} holds a control character");
+        ensure!(text.is_ascii(), "{text:?} holds a curly quote, or something else that is not ASCII");
         ensure!(text.matches('"').count() % 2 == 0, "{text:?} leaves a quote open");
         Ok(text.to_owned())
     }
@@ -93,9 +96,10 @@ impl PackageSpec {
     }
 }
 
-/// An HTTP or HTTPS address that is safe to write into a lock.
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+/// An HTTP or HTTPS address with no login, and so safe to write into a lock.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, JsonSchema)]
 #[serde(try_from = "Url")]
+#[schemars(with = "String")]
 pub struct WebUrl(Url);
 
 impl TryFrom<Url> for WebUrl {
@@ -140,8 +144,9 @@ impl fmt::Display for WebUrl {
 }
 
 /// Permission bits. Always text, since the integer 755 is not the mode 0755.
-#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Serialize, Deserialize, JsonSchema)]
 #[serde(try_from = "toml::Value", into = "String")]
+#[schemars(with = "String")]
 pub struct Mode(pub u16);
 
 impl TryFrom<toml::Value> for Mode {
@@ -161,7 +166,7 @@ impl From<Mode> for String {
 }
 
 /// A number of bytes, written like `"4GiB"`.
-#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Serialize, Deserialize, JsonSchema)]
 #[serde(try_from = "String")]
 pub struct Size(pub u64);
 
@@ -177,8 +182,11 @@ impl TryFrom<String> for Size {
     }
 }
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[derive(
+    Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, JsonSchema,
+)]
 #[serde(rename_all = "lowercase")]
+#[schemars(extend("enum" = ["amd64", "arm64", "x86_64", "aarch64"]))]
 pub enum Arch {
     #[default]
     #[serde(alias = "x86_64")]
@@ -222,7 +230,17 @@ impl Arch {
 }
 
 #[derive(
-    Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, clap::ValueEnum,
+    Clone,
+    Copy,
+    Debug,
+    PartialEq,
+    Eq,
+    PartialOrd,
+    Ord,
+    Serialize,
+    Deserialize,
+    clap::ValueEnum,
+    JsonSchema,
 )]
 #[serde(rename_all = "lowercase")]
 pub enum Format {

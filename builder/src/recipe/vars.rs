@@ -12,6 +12,7 @@ use crate::problem::{Document, Place, Problem, nearest};
 pub type Vars = BTreeMap<String, Located<String>>;
 
 const MAX_DEPTH: usize = 4;
+const MAX_VARS: usize = 1000;
 const MAX_LEN: usize = 4096;
 
 /// Keys that hold another language, whose own `${…}` must survive, and the two that are read
@@ -33,7 +34,9 @@ fn fill_value(
     match value.get_mut() {
         DeValue::String(text) => {
             let place = Place { document: document.clone(), span };
-            *text = expand(text, vars, MAX_DEPTH).map_err(|problem| problem.at(&place))?.into();
+            *text = expand(text, vars, MAX_DEPTH, &mut (MAX_LEN + text.len()))
+                .map_err(|problem| problem.at(&place))?
+                .into();
             Ok(())
         }
         DeValue::Array(items) => items.iter_mut().try_for_each(|it| fill_value(it, vars, document)),
@@ -42,8 +45,8 @@ fn fill_value(
     }
 }
 
-/// Variables may refer to others, `depth` deep.
-fn expand(mut text: &str, vars: &Vars, depth: usize) -> Result<String, Problem> {
+/// Variables may refer to others, `depth` deep. Each use of one takes its length from `room`.
+fn expand(mut text: &str, vars: &Vars, depth: usize, room: &mut usize) -> Result<String, Problem> {
     let mut expanded = String::new();
     while let Some((before, rest)) = text.split_once("${") {
         // Control planes fill in the one, and `$${` stands for `${`.
@@ -62,11 +65,12 @@ fn expand(mut text: &str, vars: &Vars, depth: usize) -> Result<String, Problem> 
             };
             Problem::new(format!("no variable is named `{name}`")).hint(hint)
         })?;
-        if depth == 0 || expanded.len() > MAX_LEN {
+        if depth == 0 || value.len() >= *room {
             let cause = format!("`{name}` refers to itself, or grows past {MAX_LEN} bytes");
             return Err(Problem::new(cause).hint("write its value out"));
         }
-        expanded.extend([before, &expand(value, vars, depth - 1)?]);
+        *room -= value.len() + 1;
+        expanded.extend([before, &expand(value, vars, depth - 1, room)?]);
         text = after;
     }
     Ok(expanded + text)
@@ -74,6 +78,11 @@ fn expand(mut text: &str, vars: &Vars, depth: usize) -> Result<String, Problem> 
 
 /// Setting `kubernets` must not quietly leave `kubernetes` as it was.
 pub fn check_spelling(vars: &Vars, is_used: impl Fn(&str) -> bool) -> Result<(), Problem> {
+    if let Some(value) = vars.values().nth(MAX_VARS) {
+        return Err(value
+            .problem(format!("there are over {MAX_VARS} variables"))
+            .hint("write some out"));
+    }
     let (used, unused): (Vec<_>, Vec<_>) = vars.keys().partition(|name| is_used(name));
     for name in unused {
         let is_close = |other: &&&String| {

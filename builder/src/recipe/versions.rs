@@ -3,11 +3,12 @@
 use std::collections::BTreeMap;
 
 use anyhow::{Result, ensure};
+use schemars::JsonSchema;
 use semver::{Op, Version, VersionReq};
 use serde::{Deserialize, Serialize};
 
 use super::{Located, Name, PackageSpec};
-use crate::problem::{Problem, nearest};
+use crate::problem::{Problem, suggestion};
 
 #[derive(Debug, Default, Serialize)]
 pub struct Versions {
@@ -17,14 +18,14 @@ pub struct Versions {
 }
 
 /// Where a component's version is found.
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Debug, Serialize, Deserialize, JsonSchema)]
 #[serde(untagged, deny_unknown_fields, expecting = "use a version in quotes, or { package = … }")]
 pub enum Component {
     Stated(String),
     Locked { package: PackageSpec },
 }
 
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Debug, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Supported {
     pub name: Name,
@@ -35,8 +36,9 @@ pub struct Supported {
     when: BTreeMap<Name, Range>,
 }
 
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Debug, Serialize, Deserialize, JsonSchema)]
 #[serde(try_from = "VersionReq")]
+#[schemars(with = "String")]
 struct Range(VersionReq);
 
 impl TryFrom<VersionReq> for Range {
@@ -97,10 +99,11 @@ impl Versions {
 
     fn component<T>(&self, name: &Name, by: &Located<T>) -> Result<&Located<Component>, Problem> {
         self.components.get(name).ok_or_else(|| {
-            let hint = match nearest(name, self.components.keys().map(|name| &**name)) {
-                Some(likely) => format!("did you mean `{likely}`?"),
-                None => "give its version under [versions]".to_owned(),
-            };
+            let hint = suggestion(
+                name,
+                self.components.keys().map(|name| &**name),
+                "give its version under [versions]",
+            );
             by.problem(format!("no component is named `{name}`")).hint(hint)
         })
     }

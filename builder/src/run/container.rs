@@ -53,10 +53,6 @@ pub fn start(
     internet: bool,
     sender: &Sender<Message>,
 ) -> Result<Vec<Supervisor>> {
-    if !nix::unistd::geteuid().is_root() {
-        let hint = "use sudo, or leave out --container to boot under QEMU";
-        bail!(Problem::new("a container node needs root").hint(hint));
-    }
     if !root.join(&AGENT[1..]).exists() {
         let hint = "let the recipe extend kimg:base or kimg:lab";
         bail!(Problem::new(format!("the image has no {AGENT}, so it cannot boot")).hint(hint));

@@ -4,25 +4,21 @@ use std::ffi::OsString;
 use std::net::{Ipv4Addr, Ipv6Addr};
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, bail, ensure};
-use kimg_firstboot::config::{Endpoint, Host, NodeConfig, Role, RoleName, Secrets, Settings};
-use time::{Duration, OffsetDateTime};
+use anyhow::{Context, Result, ensure};
+use kimg_firstboot::config::{NodeConfig, Role, RoleName, Secrets, Settings};
+use time::OffsetDateTime;
 
 use super::Args;
-use super::doors::{self, Doors};
+use super::doors::Doors;
+use super::plot::Plot;
 use crate::cluster;
 use crate::cluster::fleet::{Fleet, Member};
-use crate::cluster::node_config;
 use crate::problem::Problem;
 
 /// The first that QEMU's DHCP server hands out. Containers get the same network.
 const FIRST_ADDRESS: Ipv4Addr = Ipv4Addr::new(10, 0, 2, 15);
 
-/// Stands in for a cluster file's floating address. A fleet's go down from here.
-const FLOATING_ADDRESS: Ipv4Addr = Ipv4Addr::new(10, 0, 2, 14);
-
 const MAX_NODES: usize = 240;
-const MAX_CLUSTERS: usize = 10;
 
 /// No cluster's name has an underscore.
 const FLEET: &str = "_fleet.toml";
@@ -46,17 +42,9 @@ pub struct Node {
     pub name: String,
     pub address: Ipv4Addr,
     pub address6: Option<Ipv6Addr>,
-    role: RoleName,
+    pub(super) role: RoleName,
     /// Holds `seed/`, and whatever else its machine needs.
     pub folder: PathBuf,
-}
-
-/// One cluster's part of a run.
-struct Plot {
-    /// Where its file goes.
-    file: PathBuf,
-    nodes: Vec<Node>,
-    config: NodeConfig,
 }
 
 impl Lab {
@@ -205,56 +193,8 @@ fn new_role(sibling: Option<&Secrets>) -> Result<Role> {
     Ok(Role::control_plane(secrets))
 }
 
-impl Plot {
-    /// Gives the cluster the run's addresses and a door, and writes its file.
-    fn settle(&mut self, doors: &mut Doors) -> Result<()> {
-        let addresses =
-            |role| self.nodes.iter().filter(move |it| it.role == role).map(|it| it.address);
-        ensure!(doors.apis.len() < MAX_CLUSTERS, "a run has room for {MAX_CLUSTERS} clusters");
-        let (door, floating) =
-            (doors::listen()?, FLOATING_ADDRESS.to_bits() - doors.apis.len() as u32);
-        let (host, settings) = (Host::Address(Ipv4Addr::LOCALHOST), &mut self.config.cluster);
-        settings.control_plane = addresses(RoleName::ControlPlane).map(Host::Address).collect();
-        settings.etcd = addresses(RoleName::Etcd).map(Host::Address).collect();
-        settings.floating_address = settings.floating_address.and(Some(floating.into()));
-        settings.endpoint = Some(Endpoint { host, port: door.local_addr()?.port() });
-        (settings.hosts, settings.secrets_in) = Default::default();
-        if let Err(invalid) = settings.check() {
-            bail!(Problem::new(format!("under `kimg run`, {}", invalid.cause)).hint(invalid.hint));
-        }
-        let servers = settings
-            .floating_address
-            .map_or(addresses(RoleName::ControlPlane).collect(), |it| vec![it]);
-        doors.apis.push((door, servers));
-        Ok(fs_err::write(&self.file, toml::to_string(settings)?)?)
-    }
-
-    /// Writes its secrets and its nodes' seeds. Gives its kubeconfig.
-    fn sow(&self, seed: &[u8], is_secret: bool) -> Result<PathBuf> {
-        let (settings, NodeConfig { role, pool, .. }) =
-            (cluster::file::read(&self.file)?, &self.config);
-        let secrets = role.secrets().with_context(|| {
-            Problem::new("the user-data is not a control plane's").hint("give one that is")
-        })?;
-        cluster::secrets::store(&self.file, secrets)?;
-        let found_until = role.towards_etcd().map(|(found_until, _)| found_until);
-        for node in &self.nodes {
-            let is_trusted = node.role == RoleName::ControlPlane;
-            let (pool, role) =
-                (pool.clone().filter(|_| is_trusted), node.role.with(secrets, found_until));
-            let given = (is_trusted || !is_secret).then(|| seed.into()).into_iter().collect();
-            node.write_seed(node_config::user_data(&settings, role, pool, given)?.as_ref())?;
-        }
-        let (path, text) = (
-            self.file.with_extension("kubeconfig"),
-            cluster::kubeconfig(&settings, secrets, "admin", Duration::days(365))?,
-        );
-        cluster::secrets::create_private(&path, &text).map(|()| path)
-    }
-}
-
 impl Node {
-    fn write_seed(&self, user_data: &[u8]) -> Result<()> {
+    pub(super) fn write_seed(&self, user_data: &[u8]) -> Result<()> {
         let (seed, name) = (self.folder.join("seed"), &self.name);
         fs_err::create_dir_all(&seed)?;
         fs_err::write(

@@ -6,6 +6,7 @@ mod container;
 mod doors;
 mod firmware;
 mod lab;
+mod plot;
 mod process;
 pub mod qemu;
 mod scratch;

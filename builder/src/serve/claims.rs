@@ -52,7 +52,7 @@ pub struct Ledger(PathBuf);
 
 impl Ledger {
     pub fn beside(cluster_file: &Path) -> Self {
-        Self(cluster_file.with_extension("claims"))
+        Self(crate::toml_file::companion(cluster_file, "claims"))
     }
 
     fn read(&self) -> Result<Claims> {

@@ -2,6 +2,8 @@
 
 mod claims;
 mod dhcp;
+#[cfg(test)]
+mod fuzz;
 mod hosts;
 mod http;
 mod link;
@@ -24,7 +26,7 @@ use base64::prelude::{BASE64_URL_SAFE_NO_PAD, Engine};
 use kimg_firstboot::config::{DnsName, Secrets};
 use kimg_firstboot::layout::PROGRESS_FILE;
 use kimg_firstboot::pki::{ALWAYS, Key, Subject};
-use kimg_firstboot::progress::{Event, Kind};
+use kimg_firstboot::progress::{Event, Kind, printable};
 use kimg_firstboot::remote::crypto;
 use rustls::{ServerConfig, ServerConnection, StreamOwned};
 
@@ -276,7 +278,7 @@ impl Server {
 }
 
 fn show(host: &DnsName, Event { step, kind, text }: &Event) {
-    let step = cluster::printable(step);
+    let step = printable(step);
     match kind {
         Kind::Started => {}
         Kind::Done => report(host, step),

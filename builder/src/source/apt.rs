@@ -2,11 +2,13 @@
 //! that could change which packages are chosen or trusted.
 
 use std::collections::BTreeSet;
+use std::io::Write;
 use std::os::fd::AsRawFd;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use anyhow::{Context, Result, bail};
+use fs_err::os::unix::fs::OpenOptionsExt;
 use serde::Serialize;
 
 use super::apt_sources::AptSource;
@@ -51,7 +53,10 @@ impl Apt {
             fs_err::write(&key, &source.key)?;
             list += &source_stanza(source, &key);
         }
-        fs_err::write(apt.folder.join("all.sources"), list)?;
+        // A mirror's URL may hold a password.
+        let mut private = fs_err::OpenOptions::new();
+        private.write(true).create(true).truncate(true).mode(0o600);
+        private.open(apt.folder.join("all.sources"))?.write_all(list.as_bytes())?;
         fs_err::write(apt.folder.join("apt.conf"), configuration(&apt.folder, arch))?;
         fs_err::write(apt.folder.join("preferences"), "")?;
         fs_err::write(apt.folder.join("status"), "")?;

@@ -48,4 +48,14 @@ mod tests {
         assert_eq!(find(&list, "/v1/arm64/tool"), Some(Digest::of("arm")));
         assert_eq!(find(&list, "/v1/tool"), None);
     }
+
+    #[test]
+    fn fuzzing_finds_only_hashes_that_are_listed() {
+        let list = format!("{0} *./a/tool\r\nSHA256 (b/tool) = {0}\n", Digest::of(""));
+        kimg_fuzz::text(&[list], |list| {
+            let found = find(list, "/a/tool");
+            assert!(found.is_none_or(|hash| list.to_lowercase().contains(&hash.to_string())));
+            found.is_some()
+        });
+    }
 }

@@ -1,28 +1,24 @@
 //! Puts what a lock pins into the store: each download once, and only after checking it.
 
-use std::collections::BTreeMap;
 use std::fmt;
 use std::path::Path;
+use std::time::Duration;
 
-use anyhow::{Context, Result, anyhow, bail};
+use anyhow::{Context, Result, anyhow};
 use reqwest::blocking::Response;
 use reqwest::header::HeaderMap;
 
-use super::apt::Apt;
-use super::apt_sources::Mirrors;
 use super::images::Piece;
 use super::{Sources, conda};
 use crate::digest::Digest;
-use crate::lock::{self, Lock, Package, PackageSet, Pin};
+use crate::lock::{self, Lock, PackageSet, Pin};
 use crate::problem::{Place, Problem};
-use crate::recipe::Origin;
+use crate::recipe::{Origin, WebUrl};
 use crate::store::Shelf;
 use crate::web::{self, CONNECTIONS, Expected, Failure};
 use crate::{parallel, progress};
 
-/// apt fetches one file at a time from each host, so several run side by side, each on a batch.
-const APT_PROCESSES: usize = 4;
-const APT_BATCH_BYTES: u64 = 16 << 20;
+const LATELY: Duration = Duration::from_secs(3600);
 
 pub(super) const IF_TRUSTED: &str =
     "if you trust these bytes, correct `sha256`; without one, run `kimg lock --update`";
@@ -78,7 +74,7 @@ impl Sources<'_> {
         if self.store.has(&pin.sha256) { Ok(()) } else { download() }
     }
 
-    fn need_network_for(&self, Pin { name, sha256, .. }: &Pin) -> Result<()> {
+    pub(super) fn need_network_for(&self, Pin { name, sha256, .. }: &Pin) -> Result<()> {
         self.need_network(format_args!("fetch {name} (sha256 {sha256})"))
     }
 
@@ -116,6 +112,44 @@ impl Sources<'_> {
         self.admit(&partial, web::download(expected, &partial, request)?, pin.sha256, hint)
     }
 
+    /// Stores whatever `url` holds.
+    pub(super) fn fetch_unpinned(
+        &self,
+        url: &WebUrl,
+        place: &Place,
+        afresh: bool,
+    ) -> Result<Digest> {
+        let name = url.as_str();
+        self.unpinned(name, afresh, |partial| {
+            let expected = Expected { name, sha256: None, max_size: None };
+            let digest = self.ask_mirrors(name, place, |url| {
+                web::download(expected, partial, |headers| self.network.web.get(url, headers))
+            })?;
+            self.store.admit(partial, &digest).map(|()| digest)
+        })
+    }
+
+    /// The download that `name` stands for, which `fetch` stores by way of a given file. Unless
+    /// `afresh`, what any recipe got for that name will do, if that was lately or kimg is offline.
+    pub(super) fn unpinned(
+        &self,
+        name: &str,
+        afresh: bool,
+        fetch: impl FnOnce(&Path) -> Result<Digest>,
+    ) -> Result<Digest> {
+        let key = Digest::of_value(&("url", name));
+        let _claim = self.store.claim(&key)?;
+        let learned = self.store.path(Shelf::Notes, &key).metadata().and_then(|it| it.modified());
+        let is_recent = learned.is_ok_and(|at| at.elapsed().is_ok_and(|age| age < LATELY));
+        let known = self.store.recall(&key).filter(|_| !afresh && (is_recent || self.offline));
+        if let Some(digest) = known.filter(|digest| self.store.has(digest)) {
+            return Ok(digest);
+        }
+        self.need_network(format_args!("lock {name}"))?;
+        let digest = fetch(&self.store.path(Shelf::Partial, &key))?;
+        self.store.remember(&key, &digest).map(|()| digest)
+    }
+
     fn fetch_conda(&self, package: &lock::Conda, place: &Place) -> Result<()> {
         let pin = package.pin();
         let fetch = || {
@@ -125,70 +159,6 @@ impl Sources<'_> {
             self.admit(&file, Digest::of_file(&file)?, pin.sha256, IF_TRUSTED)
         };
         self.once(&pin, || fetch().map_err(|it| cannot_fetch(&pin.name).at(place).around(it)))
-    }
-
-    fn fetch_packages(&self, set: &PackageSet) -> Result<()> {
-        let missing: Vec<_> = set.package.iter().filter(|it| !self.store.has(&it.sha256)).collect();
-        let Some(first) = missing.first() else { return Ok(()) };
-        self.need_network_for(&first.pin())?;
-        let dropped = self.fetch_offered(&*self.apt()?, missing)?;
-        let Some(Package { name, version, .. }) = dropped.first() else { return Ok(()) };
-
-        progress::note(format_args!("the mirror has dropped {name} {version}; trying snapshots"));
-        let gone = Problem::new(format!("{name} {version} is no longer on the mirror"))
-            .hint("run `kimg lock --update` to move to the current packages");
-        let snapshot = self.open_apt(Mirrors::snapshot(&self.network.site, &set.snapshot));
-        match snapshot.and_then(|snapshot| self.fetch_offered(&snapshot, dropped)) {
-            Ok(lost) if lost.is_empty() => Ok(()),
-            Ok(_) => Err(gone.into()),
-            Err(error) => Err(error.context(gone)),
-        }
-    }
-
-    /// Returns the packages that this archive does not have.
-    fn fetch_offered<'p>(&self, apt: &Apt, packages: Vec<&'p Package>) -> Result<Vec<&'p Package>> {
-        let offered = apt.offered(&packages)?;
-        let (here, absent): (Vec<&Package>, _) =
-            packages.into_iter().partition(|package| offered.contains(&package.sha256));
-        let size = |packages: &[&Package]| packages.iter().map(|it| it.size).sum::<u64>();
-        let bar = progress::bar(format!("fetching {} Debian packages", here.len()), size(&here));
-        let mut batches: Vec<Vec<&Package>> = Vec::new();
-        for package in here {
-            match batches.last_mut() {
-                Some(batch) if size(batch) < APT_BATCH_BYTES => batch.push(package),
-                _ => batches.push(vec![package]),
-            }
-        }
-        parallel::map(&batches, APT_PROCESSES, |batch| {
-            self.fetch_batch(apt, batch).inspect(|()| bar.inc(size(batch)))
-        })?;
-        Ok(absent)
-    }
-
-    fn fetch_batch(&self, apt: &Apt, batch: &[&Package]) -> Result<()> {
-        // Claims are taken in the order of their hashes, so no two builds wait for each other.
-        let mut wanted: BTreeMap<_, _> = batch.iter().map(|it| (it.sha256, *it)).collect();
-        let _claims = wanted.keys().map(|key| self.store.claim(key)).collect::<Result<Vec<_>>>()?;
-        wanted.retain(|digest, _| !self.store.has(digest));
-        if wanted.is_empty() {
-            return Ok(());
-        }
-        let packages: Vec<_> = wanted.values().copied().collect();
-        let folder = self.store.path(Shelf::Partial, &Digest::of_value(&packages));
-        fs_err::create_dir_all(&folder)?;
-        apt.download(&packages, &folder).with_context(|| cannot_fetch("Debian packages"))?;
-        for file in fs_err::read_dir(&folder)? {
-            let file = file?.path();
-            if let Some(package) = wanted.remove(&Digest::of_file(&file)?) {
-                self.store.admit(&file, &package.sha256)?;
-            }
-        }
-        fs_err::remove_dir_all(folder)?;
-        if let Some(Package { name, version, .. }) = wanted.values().next() {
-            let cause = format!("apt gave other bytes for {name} {version} than the lock pins");
-            bail!(Problem::new(cause).hint("check that only one repository has that version"));
-        }
-        Ok(())
     }
 
     fn admit(&self, file: &Path, found: Digest, pinned: Digest, hint: &str) -> Result<()> {

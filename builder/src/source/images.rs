@@ -6,10 +6,10 @@ use std::io::Read;
 
 use anyhow::{Result, ensure};
 
+use super::Sources;
 use super::fetch::cannot_fetch;
-use super::{Locking, Sources};
 use crate::digest::Digest;
-use crate::lock::{self, Lock};
+use crate::lock::{self, Lock, Locking};
 use crate::oci::{self, Kind, MAX_DOCUMENT};
 use crate::problem::{Place, Problem};
 use crate::progress;

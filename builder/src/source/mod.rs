@@ -9,12 +9,12 @@ mod client;
 mod conda;
 mod fetch;
 mod images;
+mod packages;
 mod resolve;
 
 use std::sync::{Arc, Mutex};
 
 use anyhow::{Result, bail};
-pub use resolve::Locking;
 
 use crate::problem::Problem;
 use crate::recipe::{Recipe, Repository};
@@ -33,7 +33,7 @@ pub struct Network {
 impl Network {
     pub fn of_site() -> Result<Self> {
         let site = Site::load()?;
-        Ok(Self { web: Web::new(&site), registries: Registries::default(), site })
+        Ok(Self { web: site.web(), registries: Registries::default(), site })
     }
 
     pub fn open(&self, repository: &Repository) -> Result<Remote> {

@@ -1,6 +1,7 @@
 //! Finds damaged entries, and collects those that no recipe needs.
 
 use std::collections::BTreeSet;
+use std::ffi::OsString;
 use std::io::Write;
 use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use std::path::{Path, PathBuf};
@@ -20,7 +21,8 @@ use crate::problem::Problem;
 /// What one command last used for the recipe with this lock.
 #[derive(Serialize, Deserialize)]
 struct User {
-    lock: PathBuf,
+    /// A path, which need not be text.
+    lock: OsString,
     entries: BTreeSet<(Shelf, Digest)>,
 }
 
@@ -37,7 +39,7 @@ impl Store {
         let lock = std::path::absolute(lock)?;
         let key = Digest::of_value(&(lock.as_os_str().as_encoded_bytes(), command));
         let entries = self.used.lock().expect("no panic under the lock").clone();
-        let record = sealed::seal(&User { lock, entries }, &key)?;
+        let record = sealed::seal(&User { lock: lock.into(), entries }, &key)?;
         let path = self.shelf(Shelf::Users).join(key.to_string());
         if fs_err::read(&path).is_ok_and(|old| old == record) {
             return Ok(());
@@ -77,7 +79,8 @@ impl Store {
                 Problem::new(format!("{} is damaged", path.display())).hint(hint)
             })?;
             if fs_err::exists(&user.lock)? {
-                let lock = Lock::read(&user.lock).context("cannot tell what a recipe needs")?;
+                let lock =
+                    Lock::read(user.lock.as_ref()).context("cannot tell what a recipe needs")?;
                 needed.extend(lock.digests().map(|digest| (Shelf::Downloads, digest)));
                 needed.extend(user.entries.into_iter().filter(|it| it.0 != Shelf::Partial));
                 needed.insert((Shelf::Users, key));

@@ -1,12 +1,14 @@
 //! Puts add-ons where control planes look for them.
 
 use anyhow::{Result, bail};
-use kimg_firstboot::addon::{self, INDEX, Index, objects_path};
+use kimg_firstboot::addon::{self, INDEX, Index, objects_path, title};
 
 use super::{Assembler, Inode, Supplier, Tree};
 use crate::addon::Objects;
+use crate::content::Role;
 use crate::digest::Digest;
 use crate::recipe::{Addon, ImageName, Located};
+use crate::secrets;
 
 impl Assembler<'_> {
     pub(super) fn add_addons(self, root: &mut Tree) -> Result<()> {
@@ -15,6 +17,9 @@ impl Assembler<'_> {
         for written in &self.recipe.addons {
             let pinned = self.lock.addon(&written.name).map(|pin| pin.sha256);
             let objects = Objects::of(written, pinned, self.recipe, self.store)?;
+            if let Some(object) = objects.0.iter().find(|it| secrets::are_in_object(it)) {
+                bail!(Role::secret_problem(&title(object)).at(&written.place));
+            }
             let addon = addon::Addon {
                 name: written.name.to_string(),
                 namespace: written.namespace.to_string(),

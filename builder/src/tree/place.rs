@@ -9,7 +9,7 @@ use super::part::{Part, Rule};
 use super::{Inode, Kind, Node, Supplier, SupplierKind, Tree, clash, layer};
 use crate::content::{Entry, EntryKind, Pack};
 use crate::path::ImagePath;
-use crate::problem::Problem;
+use crate::problem::{Problem, suggestion};
 use crate::recipe::{Archive, Body, File, Located, Patterns};
 
 /// Tells whether the first package declares that it replaces files of the second.
@@ -60,6 +60,16 @@ impl Part<'_> {
                     spare_folders.insert(target, inode);
                 }
                 continue;
+            }
+            if let Rule::File(file) = self.rule
+                && file.mode.is_none()
+                && inode.mode & 0o044 == 0
+            {
+                let cause = format!("{target} would be readable by all, but its source is private");
+                bail!(
+                    file.problem(cause)
+                        .hint("`remove` it, give the entry a `mode`, or chmod the source")
+                );
             }
             // Other inputs' links, like /lib, are followed. An input's own would let it choose
             // where it lands.
@@ -192,10 +202,11 @@ fn check_selection(archive: &Located<Archive>, pack: &Pack) -> Result<()> {
     for pattern in archive.include.iter().filter(|pattern| !pattern.is_exception()) {
         let alone = Patterns::new(std::slice::from_ref(pattern))?;
         if !paths().any(|path| alone.matches(&format!("/{path}"))) {
-            let hint = match crate::problem::nearest(pattern.text(), paths()) {
-                Some(likely) => format!("did you mean `{likely}`?"),
-                None => "patterns match the archive's paths after `strip`".to_owned(),
-            };
+            let hint = suggestion(
+                pattern.text(),
+                paths(),
+                "patterns match the archive's paths after `strip`",
+            );
             let cause = format!("`{}` matches nothing in {}", pattern.text(), archive.name);
             bail!(Problem::new(cause).at(&pattern.place).hint(hint));
         }

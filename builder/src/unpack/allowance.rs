@@ -6,14 +6,18 @@ use std::io::{self, Read};
 const FREE: u64 = 256 << 20;
 /// Software packs by 3 to 10 times, and zeros by over 1,000.
 const MAX_RATIO: u64 = 200;
+const MAX_HEADERS: u64 = 1 << 20;
 
 pub struct Allowance {
     left: Cell<u64>,
+    /// While a member's headers are read: what is left for those.
+    left_for_headers: Cell<Option<u64>>,
 }
 
 impl Allowance {
     pub fn for_archive_of(size: u64) -> Self {
-        Self { left: Cell::new(size.saturating_mul(MAX_RATIO).saturating_add(FREE)) }
+        let left = size.saturating_mul(MAX_RATIO).saturating_add(FREE);
+        Self { left: left.into(), left_for_headers: None.into() }
     }
 
     /// Fails at once where reading `size` more bytes would.
@@ -27,7 +31,19 @@ impl Allowance {
         )))
     }
 
+    /// Names and attributes are read into memory whole.
+    pub fn for_headers<T>(&self, read: impl FnOnce() -> T) -> T {
+        self.left_for_headers.set(Some(MAX_HEADERS));
+        let headers = read();
+        self.left_for_headers.set(None);
+        headers
+    }
+
     pub fn spend(&self, size: u64) -> io::Result<()> {
+        if let Some(left) = self.left_for_headers.get() {
+            let too_long = || io::Error::other("a member has over 1 MiB of names and attributes");
+            self.left_for_headers.set(Some(left.checked_sub(size).ok_or_else(too_long)?));
+        }
         self.expect(size).map(|()| self.left.update(|left| left - size))
     }
 

@@ -1,5 +1,5 @@
 //! Lists the local files that a recipe names. Of a file, only its contents and whether it is
-//! executable count, as in git.
+//! executable count, as in git. One that is private keeps that mode, so that it can be refused.
 
 use std::collections::BTreeMap;
 use std::io::{self, Cursor};
@@ -39,7 +39,7 @@ enum Kind {
         #[serde(skip)]
         file: PathBuf,
         stamp: Stamp,
-        is_executable: bool,
+        mode: u16,
     },
     Builtin {
         name: String,
@@ -115,6 +115,9 @@ fn list_disk(source: &Path, written: &[PathBuf]) -> Result<Vec<Member>> {
     if let Some(inner) = written.iter().find(|folder| folder.starts_with(source)) {
         bail!("it holds {}, where this build writes", inner.display());
     }
+    // Where even the folder is private, that is a umask's doing, and says nothing of any one file.
+    let folder = fs_err::metadata(source.parent().filter(|_| source.is_file()).unwrap_or(source))?;
+    let is_shared = |it: &std::fs::Metadata| it.mode() & 0o044 != 0;
     let walk = WalkDir::new(source).sort_by_file_name().into_iter();
     let mut members = Vec::new();
     for entry in walk.filter_entry(|entry| entry.file_name() != ".git") {
@@ -127,8 +130,11 @@ fn list_disk(source: &Path, written: &[PathBuf]) -> Result<Vec<Member>> {
             Kind::Symlink(fs_err::read_link(file)?.to_str().with_context(not_text)?.to_owned())
         } else {
             ensure!(metadata.is_file(), "{} is a device, pipe or socket", file.display());
-            let (stamp, is_executable) = (Stamp::of(&metadata), metadata.mode() & 0o100 != 0);
-            Kind::File { file: file.to_owned(), stamp, is_executable }
+            let mode = if metadata.mode() & 0o100 == 0 { 0o644 } else { 0o755 };
+            let is_private = is_shared(&folder) && !is_shared(&metadata);
+            let (stamp, mode) =
+                (Stamp::of(&metadata), if is_private { mode & 0o700 } else { mode });
+            Kind::File { file: file.to_owned(), stamp, mode }
         };
         let path = ImagePath::new(file.strip_prefix(source)?.to_str().with_context(not_text)?)?;
         members.push(Member { path, kind });
@@ -181,8 +187,7 @@ impl Member {
                 pack.add(entry(EntryKind::Symlink(to.clone()), 0o777), io::empty())
             }
             kind => {
-                let is_executable = matches!(kind, Kind::File { is_executable: true, .. });
-                let mode = if is_executable { 0o755 } else { 0o644 };
+                let mode = if let Kind::File { mode, .. } = kind { *mode } else { 0o644 };
                 self.read(|file| pack.add(entry(EntryKind::File(None), mode), file))
             }
         }

@@ -18,8 +18,9 @@ pub fn read(
 ) -> Result<()> {
     // A hard link may name another one; this leads from each name to the file.
     let mut targets = HashMap::new();
-    for member in tar::Archive::new(allowance.meter(stream)).entries()? {
-        let mut member = member?;
+    let mut archive = tar::Archive::new(allowance.meter(stream));
+    let mut members = archive.entries()?;
+    while let Some(mut member) = allowance.for_headers(|| members.next()).transpose()? {
         let path = folder.join(&text(&member.path_bytes())?)?;
         let link = text(&member.link_name_bytes().unwrap_or_default())?;
         let header = member.header().clone();
@@ -63,7 +64,9 @@ pub fn read(
             path,
             kind,
         };
-        pack.add(entry, member)?;
+        pack.add(entry, &mut member)?;
+        // Or what no image wants would count as the next one's headers.
+        io::copy(&mut member, &mut io::sink())?;
     }
     Ok(())
 }

@@ -21,7 +21,6 @@ pub use retry::{Failure, Pause, Refusal, retry};
 use url::Url;
 
 use crate::problem::Problem;
-use crate::site::Site;
 
 /// Transfers wait on the network, not on processors.
 pub const CONNECTIONS: usize = 16;
@@ -36,8 +35,8 @@ pub struct Web {
 }
 
 impl Web {
-    pub fn new(site: &Site) -> Self {
-        Self { ca: site.ca.clone(), timeout: site.timeout(), clients: Mutex::default() }
+    pub fn new(ca: Option<PathBuf>, timeout: Duration) -> Self {
+        Self { ca, timeout, clients: Mutex::default() }
     }
 
     /// A client that also trusts the authorities in the files `cas`.

@@ -72,7 +72,7 @@ resource "aws_instance" "control_plane" {
   private_ip             = each.key
   vpc_security_group_ids = [aws_security_group.nodes.id]
   iam_instance_profile   = aws_iam_instance_profile.control_plane.name
-  user_data              = file("control-plane.yaml")
+  user_data              = file("control-plane.user-data")
   tags                   = { Name = "${var.name}-control-plane" }
 
   # Replacing them together would lose the cluster. `kimg cluster upgrade` changes their image.
@@ -87,7 +87,7 @@ resource "aws_launch_template" "worker" {
   image_id               = var.image
   instance_type          = "m7a.large"
   vpc_security_group_ids = [aws_security_group.nodes.id]
-  user_data              = filebase64("worker.yaml")
+  user_data              = filebase64("worker.user-data")
 }
 
 resource "aws_autoscaling_group" "workers" {

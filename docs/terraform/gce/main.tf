@@ -52,7 +52,7 @@ resource "google_compute_instance" "control_plane" {
   name         = "${var.name}-${replace(each.key, ".", "-")}"
   machine_type = "n2-standard-2"
   tags         = [var.name]
-  metadata     = { user-data = file("control-plane.yaml") }
+  metadata     = { user-data = file("control-plane.user-data") }
   boot_disk {
     initialize_params {
       image = var.image
@@ -80,7 +80,7 @@ resource "google_compute_instance_template" "worker" {
   name_prefix  = "${var.name}-worker-"
   machine_type = "n2-standard-2"
   tags         = [var.name]
-  metadata     = { user-data = file("worker.yaml") }
+  metadata     = { user-data = file("worker.user-data") }
   disk {
     source_image = var.image
     disk_size_gb = 50

@@ -6,9 +6,9 @@ use kimg_firstboot::config::{AddonChoice, Cni, DnsName, Job};
 use serde_json::{Value, json};
 
 use super::Stage;
+use crate::api::Api;
 use crate::cni::kube_router;
-use crate::kube::api::Api;
-use crate::plan::Node;
+use crate::node::Node;
 use crate::{host, system};
 
 const FORWARD: &str = "forward . /etc/resolv.conf";

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use anyhow::Result;
 use serde_json::Value;
 
-use crate::kube::api::Api;
+use crate::api::Api;
 
 /// The resources of each `apiVersion` that has been asked about.
 #[derive(Default)]

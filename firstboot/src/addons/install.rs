@@ -1,28 +1,27 @@
-//! Applies an add-on's objects, and prunes those that no add-on has any more.
+//! Applies an add-on's objects.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 
 use anyhow::{Context, Result};
 use kimg_firstboot::addon::{OWN_API, State, title};
 use serde_json::{Value, json};
 
 use super::choose::Chosen;
-use super::discovery::{Discovery, identity};
+use super::discovery::Discovery;
 use super::ledger::Ledger;
 use super::{pods, prune, readiness, secrets};
-use crate::host;
-use crate::kube::api::Api;
-use crate::plan::Node;
+use crate::api::Api;
+use crate::node::Node;
 
 const NAMESPACES: &str = "/api/v1/namespaces";
 
 pub struct Installer<'a> {
-    api: &'a Api,
-    node: &'a Node<'a>,
-    ledger: Ledger<'a>,
+    pub(super) api: &'a Api,
+    pub(super) node: &'a Node<'a>,
+    pub(super) ledger: Ledger<'a>,
     discovery: Discovery,
     /// The paths of each add-on whose objects are all in place, with whether each may be pruned.
-    whole: BTreeMap<String, BTreeMap<String, bool>>,
+    pub(super) whole: BTreeMap<String, BTreeMap<String, bool>>,
 }
 
 pub fn annotation<'a>(object: &'a Value, key: &str) -> &'a Value {
@@ -121,7 +120,7 @@ impl<'a> Installer<'a> {
         Ok(Some((path, state)))
     }
 
-    fn apply(&self, path: &str, object: &mut Value) -> Result<Value> {
+    pub(super) fn apply(&self, path: &str, object: &mut Value) -> Result<Value> {
         let annotations =
             object.pointer_mut("/metadata/annotations").and_then(Value::as_object_mut);
         let replicas = annotations.and_then(|it| it.remove("kimg/initial-replicas"));
@@ -135,71 +134,5 @@ impl<'a> Installer<'a> {
         // Under another manager, or the next apply would take the field away again.
         let replicas = replicas.as_str().and_then(|it| it.parse().ok()).unwrap_or(replicas);
         self.api.write("PATCH", path, &json!({ "spec": { "replicas": replicas } }))
-    }
-
-    /// The ledger remembers that it has run, since the Job itself may be deleted.
-    fn run_job(&self, path: &str, job: &mut Value) -> Result<State> {
-        let (key, is_once) = (
-            format!("job.{}", hex::encode(&host::digest(path)[..8])),
-            !annotation(job, "kimg/once").is_null(),
-        );
-        let digest = hex::encode(&host::digest(&job["spec"].to_string())[..8]);
-        if self.ledger.get(&key).is_some_and(|done| is_once || done == digest) {
-            return Ok(State::Ready);
-        }
-        job["metadata"]["annotations"]["kimg/digest"] = digest.as_str().into();
-        job["spec"].as_object_mut().map(|spec| spec.remove("ttlSecondsAfterFinished"));
-        let live = self.api.get(path)?.map_or_else(|| self.apply(path, job), Ok)?;
-        let (state, is_current) =
-            (readiness::of(&live), annotation(&live, "kimg/digest") == &*digest);
-        let is_none = |key: &str| live["status"][key].as_u64().unwrap_or_default() == 0;
-        let is_idle = is_none("ready")
-            && is_none("succeeded")
-            && live["status"]["uncountedTerminatedPods"]["succeeded"].is_null();
-        match state {
-            State::Ready if is_once || is_current => self.ledger.set(&key, Some(&digest))?,
-            // A Job cannot be changed, and one that is to run once must not be cut short.
-            _ if !is_current && (!is_once || is_idle) => {
-                prune::delete(self.api, path)?;
-                return Ok(State::Waiting("it to start again".into()));
-            }
-            _ => {}
-        }
-        Ok(state)
-    }
-
-    /// Gives the add-ons whose pruning has failed.
-    pub fn prune(&self, chosen: &[Chosen]) -> Vec<(String, State)> {
-        let wanted = self.whole.values().flat_map(BTreeMap::keys).map(String::as_str);
-        let mut spared: BTreeSet<_> =
-            wanted.chain(self.ledger.others_paths()).map(identity).collect();
-        let is_unfinished = |name: &str| {
-            !self.whole.contains_key(name) && chosen.iter().any(|it| it.addon.name == name)
-        };
-        let (unfinished, finished): (Vec<_>, Vec<_>) =
-            self.ledger.inventory().partition(|(name, _)| is_unfinished(name));
-        spared.extend(unfinished.iter().flat_map(|(_, paths)| paths).map(|path| identity(path)));
-        // An object may have moved to an add-on that is not in place yet.
-        let claimants = chosen.iter().filter(|it| is_unfinished(&it.addon.name));
-        let claimed: Vec<_> = claimants.map(|it| it.objects(self.api, self.node)).collect();
-        let may_be_claimed = |path: &&String| {
-            let is_it =
-                |object: &Value| object["metadata"]["name"].as_str() == path.rsplit('/').next();
-            claimed.iter().any(|objects| objects.as_ref().map_or(true, |it| it.iter().any(is_it)))
-        };
-        let prune = |name: &str, paths: &BTreeSet<String>| {
-            let dropped = paths.iter().filter(|path| !spared.contains(&identity(path)));
-            let (held, due): (Vec<_>, Vec<_>) = dropped.partition(may_be_claimed);
-            // Backwards, so that Services outlast the objects that their webhooks judge.
-            due.iter().rev().try_for_each(|path| prune::unless_precious(self.api, path))?;
-            let own = self.whole.get(name).into_iter().flatten();
-            let own = own.filter(|(_, is_prunable)| **is_prunable).map(|(path, _)| path);
-            self.ledger.record(name, &own.chain(held).cloned().collect())
-        };
-        let failures =
-            finished.iter().filter_map(|(name, paths)| Some((name, prune(name, paths).err()?)));
-        failures
-            .map(|(name, error)| (name.to_string(), State::Failed(format!("{error:#}"))))
-            .collect()
     }
 }

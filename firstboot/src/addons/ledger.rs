@@ -6,9 +6,9 @@ use anyhow::Result;
 use serde_json::{Value, json};
 
 use super::Stage;
-use crate::kube::api::{Api, Objects};
+use crate::api::{Api, Objects};
 use crate::kube::nodes::{self, NodeObject};
-use crate::plan::Node;
+use crate::node::Node;
 
 const CONFIG_MAPS: &str = "/api/v1/namespaces/kube-system/configmaps";
 const NAME: &str = "kimg-addons";

@@ -5,6 +5,7 @@
 mod choose;
 mod discovery;
 mod install;
+mod jobs;
 mod ledger;
 mod pods;
 mod prune;
@@ -22,9 +23,9 @@ use serde_json::json;
 use self::choose::Chosen;
 use self::install::Installer;
 use self::ledger::Ledger;
-use crate::kube::api::Api;
+use crate::api::Api;
 use crate::kube::nodes;
-use crate::plan::Node;
+use crate::node::Node;
 use crate::step::Poll;
 use crate::{edition, system};
 

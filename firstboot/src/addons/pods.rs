@@ -6,9 +6,9 @@ use serde::Deserialize;
 use serde_json::Value;
 
 use super::Stage;
-use crate::kube::api::Api;
+use crate::api::Api;
 use crate::kube::nodes::{self, NodeObject};
-use crate::plan::Node;
+use crate::node::Node;
 
 #[derive(Deserialize)]
 struct Pod {

@@ -4,11 +4,11 @@ use anyhow::{Context, Result};
 use base64::prelude::{BASE64_STANDARD, Engine};
 use kimg_firstboot::config::GeneratedSecret;
 use kimg_firstboot::pki::{Facts, Key, Subject};
+use kimg_firstboot::sha256;
 use serde_json::{Value, json};
 use time::OffsetDateTime;
 
-use crate::host;
-use crate::plan::Node;
+use crate::node::Node;
 
 const INPUTS: &str = "kimg/inputs";
 
@@ -38,9 +38,8 @@ pub fn fill(
     let (authority, name) =
         authority.zip(subject).context("it needs an `authority` and a `subject`")?;
     let (authority, lifetime) = (secrets.keys.authority(&authority)?, node.certificate_lifetime());
-    let inputs = hex::encode(
-        &host::digest(&format!("{inputs} {lifetime} {}", authority.certificate.pem()))[..8],
-    );
+    let inputs =
+        hex::encode(&sha256(format!("{inputs} {lifetime} {}", authority.certificate.pem()))[..8]);
     let pem =
         present["data"][&files.certificate].as_str().and_then(|it| BASE64_STANDARD.decode(it).ok());
     let (end, now) =

@@ -6,21 +6,23 @@ use std::time::Duration;
 
 use anyhow::Result;
 use kimg_firstboot::config::Component::*;
-use kimg_firstboot::config::{Cni, Invitation, Role, Secrets};
+use kimg_firstboot::config::{Cni, Invitation, Role, Secrets, Store};
 use kimg_firstboot::progress::LAST_STEP;
-use kimg_firstboot::standing::{Roll, Standing, Store};
+use kimg_firstboot::standing::{Roll, Standing};
 
 use super::{Agent, catch_up};
 use crate::addons::{self, Stage};
+use crate::api::Api;
 use crate::etcd::membership::Membership;
 use crate::etcd::seat::Seat;
 use crate::etcd::{succession, witness};
-use crate::kube::api::Api;
 use crate::kube::{bootstrap, containerd, control_plane, objects};
-use crate::plan::Plan;
 use crate::record::Record;
 use crate::step::{Poll, Reported, Step, step};
 use crate::{cni, etcd, host, kube, services, slots};
+
+/// The step in which a node that was taken out of its cluster stops all, and then waits.
+pub const REMOVED: &str = "removed";
 
 /// The names of the steps that found or join a store, and that start its member.
 fn steps_of(store: Store) -> (&'static str, &'static str) {
@@ -47,7 +49,7 @@ impl Agent<'_> {
     }
 
     fn stay_retired(&self) -> Result<Infallible, Reported> {
-        step("removed", |step| {
+        step(REMOVED, |step| {
             services::kill(&[Kubelet, KubeProxy, KubeControllerManager, KubeScheduler])?;
             containerd::kill_containers();
             services::stop(KubeApiserver)?;
@@ -126,7 +128,7 @@ impl Agent<'_> {
     ) -> Result<(), Reported> {
         let node = self.node;
         let api = step("configuration", |_| {
-            Plan::control_plane(node, secrets).apply(node)?;
+            kube::plan_control_plane(node, secrets).apply(node)?;
             containerd::remove_stale_hosts(&node.config.cluster)?;
             control_plane::write_admin_kubeconfig(node)?;
             kube::connect(node)
@@ -175,7 +177,7 @@ impl Agent<'_> {
     ) -> Result<(), Reported> {
         let node = self.node;
         step("configuration", |_| {
-            Plan::worker(node, invitation).apply(node)?;
+            kube::plan_worker(node, invitation).apply(node)?;
             containerd::remove_stale_hosts(&node.config.cluster)?;
             containerd::forget_moved_tags(node.images)?;
             services::start(&[Containerd])?;

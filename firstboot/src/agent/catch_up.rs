@@ -5,9 +5,9 @@ use base64::prelude::{BASE64_STANDARD, Engine};
 use kimg_firstboot::config::{Edition, HasName, NodeConfig, PUBLISHED_EDITION};
 use kimg_firstboot::remote::{Client, Current, Request};
 
+use crate::api::Api;
 use crate::edition;
 use crate::etcd::seat::{call, in_parallel};
-use crate::kube::api::Api;
 
 /// For a control plane or an etcd node. It goes on as it is if none answers.
 pub fn with_control_planes(config: &NodeConfig) -> Result<()> {

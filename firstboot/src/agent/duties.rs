@@ -6,15 +6,16 @@ use std::time::Duration;
 
 use anyhow::Result;
 use kimg_firstboot::config::Component::{KubeControllerManager, Kubelet};
-use kimg_firstboot::standing::{Roll, Standing, Store};
+use kimg_firstboot::config::{Cni, Store};
+use kimg_firstboot::standing::{Roll, Standing};
 use time::OffsetDateTime;
 
 use super::Agent;
 use crate::addons::Stage;
+use crate::api::{Api, Objects};
 use crate::etcd::{succession, upkeep};
 use crate::host::address::Changes;
 use crate::host::clock::{self, Correction};
-use crate::kube::api::{Api, Objects};
 use crate::kube::approval::{self, Approver};
 use crate::kube::nodes::{self, NodeObject};
 use crate::kube::{balancer, bootstrap, control_plane, floating};
@@ -118,7 +119,12 @@ impl Agent<'_> {
     pub fn take_up_nodes_duties<'s>(&'s self, scope: &'s Scope<'s, '_>) {
         let node = self.node;
         self.following.call_once(|| {
-            scope.spawn(|| kube::follow(node, nodes::PATH, |_, nodes| self.take_in(nodes)));
+            // Each watch of all Nodes costs the API server work for every one of their changes.
+            let path = match node.config.role.secrets().is_some() || node.cni() == Cni::Bridge {
+                true => nodes::PATH.into(),
+                false => format!("{}?fieldSelector=metadata.name%3D{}", nodes::PATH, node.name),
+            };
+            scope.spawn(move || kube::follow(node, &path, |_, nodes| self.take_in(nodes)));
             if !node.is_alone() {
                 let learn = |_: &Api, slices: &_| self.balancer.learn(slices);
                 scope.spawn(move || kube::follow(node, balancer::ANNOUNCEMENTS, learn));

@@ -1,13 +1,13 @@
 //! How the node is, and whether a new image or edition has proved itself.
 
 use anyhow::Result;
-use kimg_firstboot::config::{Component, Role};
+use kimg_firstboot::config::{Component, Role, Store};
 use kimg_firstboot::remote::{KnownNode, Status, Verdict};
-use kimg_firstboot::standing::Store;
 use time::OffsetDateTime;
 use time::format_description::well_known::Rfc3339;
 
 use super::Agent;
+use super::bring_up::REMOVED;
 use crate::kube::nodes::NodeObject;
 use crate::record::Record;
 use crate::step::{Poll, Step};
@@ -25,9 +25,13 @@ impl Agent<'_> {
             standing: self.seat.as_ref().and_then(|seat| seat.standing(Store::Main)),
             trouble: self.trouble().unwrap_or_else(|error| Some(format!("{error:#}"))),
             is_retired: Record::is_retired()?,
+            has_stopped: step::is_waiting_in(REMOVED),
             refusals: node.metadata.refusals().map(|it| it.to_string()).collect(),
             overridden: boot::overridden_files(),
-            nodes: self.known_nodes.lock().unwrap().iter().map(summary).collect(),
+            nodes: match node.config.role {
+                Role::Worker(_) => Vec::new(),
+                _ => self.known_nodes.lock().unwrap().iter().map(summary).collect(),
+            },
             revision: node.config.cluster.revision,
             digests: (!edition::is_on_trial()).then(|| node.config.edition().digests()),
             slots: slots::report()?,

@@ -24,15 +24,15 @@ use kimg_firstboot::progress::LAST_STEP;
 use kimg_firstboot::remote;
 
 use crate::addons::{self, Addons};
+use crate::api::Objects;
 use crate::boot::medium::Medium;
 use crate::etcd::seat::Seat;
 use crate::etcd::succession;
 use crate::host::Link;
-use crate::kube::api::Objects;
 use crate::kube::balancer::{self, Balancer};
 use crate::kube::nodes::NodeObject;
 use crate::metadata::Metadata;
-use crate::plan::Node;
+use crate::node::Node;
 use crate::record::Record;
 use crate::registry::{self, BakedImages};
 use crate::step::{self, Poll, Reported, Step, step};
@@ -182,9 +182,9 @@ fn learn_purpose(step: &Step) -> Result<Purpose> {
 /// A node that is settled in its cluster goes by its record, and needs no metadata any more.
 fn recall_or_ask(step: &Step) -> Result<(DnsName, Option<NodeConfig>, Metadata)> {
     if let Some(Record { name, config, .. }) = Record::load()?.filter(Record::is_settled) {
-        return Ok((name, Some(config), metadata::obtain(step, true)?));
+        return Ok((name, Some(config), metadata::obtain(step, true, host::network::apply)?));
     }
-    let metadata = metadata::obtain(step, false)?;
+    let metadata = metadata::obtain(step, false, host::network::apply)?;
     let config = match &metadata.user_data.deposited {
         Some(deposited) => Some(redeem(deposited, &metadata)?),
         None => metadata.user_data.kimg.clone(),

@@ -6,9 +6,8 @@ use std::thread;
 use std::time::Instant;
 
 use anyhow::{Context, Result, ensure};
-use kimg_firstboot::config::{Component, Edition};
+use kimg_firstboot::config::{Component, Edition, Store};
 use kimg_firstboot::remote::{Call, Current, KEY_HOLDER, Payload, Request, Server};
-use kimg_firstboot::standing::Store;
 use serde_json::{Value, to_value};
 
 use super::Agent;
@@ -44,7 +43,7 @@ impl Agent<'_> {
                     let _ = server.answer(caller, |call| self.answer(call, &mut sequel));
                     let outcome = match sequel {
                         Sequel::None => Ok(()),
-                        Sequel::StartOver => Record::restart_agent().map(drop),
+                        Sequel::StartOver => system::restart_agent().map(drop),
                         Sequel::Reboot => system::run("systemctl", &["reboot"]).map(drop),
                     };
                     outcome.unwrap_or_else(|error| eprintln!("{error:#}"));

@@ -9,8 +9,8 @@ use kimg_firstboot::config::Bucket;
 use kimg_firstboot::sigv4::{Credentials, Headers, PAYLOAD_HEADER, Service};
 
 use crate::cloud::aws;
-use crate::metadata::http::Url;
-use crate::plan::Node;
+use crate::http::Url;
+use crate::node::Node;
 use crate::system;
 
 pub fn upload(node: &Node, bucket: &Bucket, path: &Path) -> Result<()> {
@@ -25,14 +25,12 @@ pub fn upload(node: &Node, bucket: &Bucket, path: &Path) -> Result<()> {
     let name = path.file_name().unwrap_or_default().display();
     let url = format!("{}/{name}", bucket.url.trim_end_matches('/'));
     // The server refuses a body that does not have this hash.
-    let headers =
-        Headers::from([(PAYLOAD_HEADER, hex::encode(system::sha256(&mut File::open(path)?)?))]);
+    let headers = Headers::from([(
+        PAYLOAD_HEADER,
+        hex::encode(system::sha256_of_stream(&mut File::open(path)?)?),
+    )]);
     let service = Service { name: "s3", region: &bucket.region };
     let headers = credentials.sign(&service, "PUT", &url, headers, &[]);
-    let headers: Vec<_> = headers.iter().map(|(name, value)| (*name, value.as_str())).collect();
     let body = (&mut File::open(path)? as _, fs_err::metadata(path)?.len());
-    Url::parse(&url)?
-        .exchange("PUT", &headers, Some(body), Duration::from_secs(540))?
-        .text()
-        .map(drop)
+    Url::parse(&url)?.send_signed("PUT", &headers, body, Duration::from_secs(540)).map(drop)
 }

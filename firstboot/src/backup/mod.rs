@@ -8,6 +8,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use fs_err::File;
+use kimg_firstboot::config::Backups;
 use kimg_firstboot::{archive, sigv4};
 use time::OffsetDateTime;
 
@@ -58,11 +59,24 @@ pub fn take(seat: &Seat) -> Result<PathBuf> {
     system::remove_folder(DRAFTS)?;
     let path =
         outcome.inspect_err(|error| *TROUBLE.lock().unwrap() = Some(format!("{error:#}")))?;
-    let others = all().into_iter().rev().filter(|(_, other)| *other != path);
-    let keep = usize::from(seat.node.config.cluster.backup.keep);
-    others.skip(keep - 1).try_for_each(|(_, old)| system::remove(old))?;
+    let Backups { every, keep, .. } = seat.node.config.cluster.backup;
+    let (mut times, mut others): (Vec<_>, Vec<_>) =
+        all().into_iter().filter(|(_, other)| *other != path).unzip();
+    while others.len() >= keep.into() {
+        let position = least_useful(&times, every.duration());
+        times.remove(position);
+        system::remove(others.remove(position))?;
+    }
     *unsent = send(seat, path.clone());
     Ok(path)
+}
+
+/// Of backups taken at these `times`, in order. A run of upgrades takes many in a row, which must
+/// not push out those from before it.
+fn least_useful(times: &[OffsetDateTime], every: Duration) -> usize {
+    (1..times.len().saturating_sub(1))
+        .find(|&at| times[at] - times[at - 1] < every / 2)
+        .unwrap_or(0)
 }
 
 /// Gives it back if it is yet to be sent.
@@ -101,7 +115,7 @@ fn write(seat: &Seat) -> Result<PathBuf> {
     let (cluster, taken) = (&node.config.cluster.name, sigv4::timestamp(header.taken));
     let path = Path::new(FOLDER).join(format!("{cluster}-{taken}-{}.{SUFFIX}", node.name));
     fs_err::rename(sealed, &path)?;
-    Ok(File::open(FOLDER)?.sync_all().map(|()| path)?)
+    system::sync_folder(FOLDER).map(|()| path)
 }
 
 /// Takes one if it is due, after a pause that also lets a new cluster settle.
@@ -118,4 +132,19 @@ pub fn keep_to_schedule(seat: &Seat) -> Result<()> {
     }
     *unsent = unsent.take().and_then(|path| send(seat, path));
     Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_burst_is_thinned_before_the_oldest_goes() {
+        let minutes = |count: u64| Duration::from_secs(60 * count);
+        let removed = |times: [u64; 5]| {
+            least_useful(&times.map(|it| OffsetDateTime::UNIX_EPOCH + minutes(it)), minutes(60))
+        };
+        assert_eq!(removed([0, 60, 120, 180, 181]), 0);
+        assert_eq!(removed([0, 60, 120, 121, 122]), 3);
+    }
 }

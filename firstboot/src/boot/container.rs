@@ -8,9 +8,9 @@ use kimg_firstboot::layout::{CONTAINER_ESP, CONTAINER_SLOTS, STATE};
 use kimg_firstboot::pki::random;
 use nix::mount::MsFlags;
 
-use super::{kernel_argument, remount};
+use super::remount;
 use crate::slots;
-use crate::system::{self, PUBLIC};
+use crate::system::{self, PUBLIC, kernel_argument};
 
 /// The kubelet stops unless it finds these values or can write them.
 const KUBELET_SETTINGS: [(&str, &str); 6] = [

@@ -14,14 +14,13 @@ use uuid::Uuid;
 use super::choose::{Choice, choose};
 use super::disk::Disk;
 use super::medium::{Medium, loop_device};
-use super::{kernel_argument, mount, remount, slot_size, state, verity};
+use super::{mount, remount, slot_size, state, verity};
+use crate::efi::{self, Variable};
+use crate::slots;
 use crate::step::{Poll, Reported, Step, step};
-use crate::{slots, system};
+use crate::system::kernel_argument;
 
 const NEW_ROOT: &str = "/sysroot";
-const EFI_VARIABLES: &str = "/sys/firmware/efi/efivars";
-/// Set by systemd-boot or the UKI's stub: the id of the ESP that the firmware started.
-const BOOTED_ESP: &str = "LoaderDevicePartUUID-4a67b082-0a4c-41cf-b6c7-440b29bb8c4f";
 
 /// How long no new disk must have appeared before one is taken to have no twin.
 const SETTLING: Duration = Duration::from_secs(1);
@@ -97,12 +96,12 @@ fn load_modules(step: &Step) -> Result<()> {
     Ok(fs_err::remove_dir_all(INITRD_MODULES)?)
 }
 
-/// `None` where the firmware does not tell, which [`choose`] allows for.
+/// The id of the ESP that was started, or `None` where the firmware does not tell, which [`choose`] allows for.
 fn booted_esp() -> Option<Uuid> {
-    mount("efivarfs", "efivarfs", EFI_VARIABLES, MsFlags::MS_NOSUID, "").ok()?;
-    let variable = system::read_if_present(Path::new(EFI_VARIABLES).join(BOOTED_ESP)).ok()??;
-    // Four bytes of attributes, then ASCII as UTF-16.
-    let text: Vec<u8> = variable.into_iter().skip(4).filter(|&byte| byte != 0).collect();
+    mount("efivarfs", "efivarfs", efi::FOLDER, MsFlags::MS_NOSUID, "").ok()?;
+    let mut text = Variable::of_loader("LoaderDevicePartUUID").read().ok()??;
+    // It is ASCII as UTF-16.
+    text.retain(|&byte| byte != 0);
     Uuid::try_parse_ascii(&text).ok()
 }
 

@@ -56,17 +56,8 @@ fn hand_over(prepared: Result<(), Reported>, arguments: &[&str]) -> ! {
     }
 }
 
-/// In a container, init's own arguments stand for the kernel's.
-pub fn kernel_argument(name: &str) -> Result<String> {
-    let path = if system::in_container() { "/proc/1/cmdline" } else { "/proc/cmdline" };
-    let command_line = fs_err::read_to_string(path)?;
-    let mut words = command_line.split([' ', '\n', '\0']);
-    let value = words.find_map(|word| word.strip_prefix(name)?.strip_prefix('='));
-    Ok(value.with_context(|| format!("the kernel's command line has no {name}"))?.into())
-}
-
 pub fn slot_size() -> Result<u64> {
-    Ok(kernel_argument(SLOT_SIZE_ARGUMENT)?.parse()?)
+    Ok(system::kernel_argument(SLOT_SIZE_ARGUMENT)?.parse()?)
 }
 
 fn mount(kind: &str, source: &str, target: &str, flags: MsFlags, options: &str) -> Result<()> {

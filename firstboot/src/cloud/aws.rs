@@ -5,8 +5,8 @@ use kimg_firstboot::sigv4::{Credentials, Headers, Service};
 use serde_json::{Value, json};
 
 use super::{TIMEOUT, is_plain};
+use crate::http::Url;
 use crate::metadata::Metadata;
-use crate::metadata::http::Url;
 
 pub fn credentials(metadata: &Metadata) -> Result<Credentials> {
     const ROLES: &str = "latest/meta-data/iam/security-credentials/";
@@ -18,9 +18,8 @@ pub fn credentials(metadata: &Metadata) -> Result<Credentials> {
 fn post(metadata: &Metadata, service: &Service, headers: Headers, body: &str) -> Result<String> {
     let url = service.endpoint() + "/";
     let headers = credentials(metadata)?.sign(service, "POST", &url, headers, body.as_bytes());
-    let headers: Vec<_> = headers.iter().map(|(name, value)| (*name, value.as_str())).collect();
     let body = (&mut body.as_bytes() as _, body.len() as u64);
-    Url::parse(&url)?.exchange("POST", &headers, Some(body), TIMEOUT)?.text()
+    Url::parse(&url)?.send_signed("POST", &headers, body, TIMEOUT)
 }
 
 pub fn secret(metadata: &Metadata, region: &str, arn: &str) -> Result<String> {

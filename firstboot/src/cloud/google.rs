@@ -5,8 +5,8 @@ use base64::prelude::{BASE64_STANDARD, Engine};
 use serde_json::Value;
 
 use super::{TIMEOUT, is_plain};
+use crate::http::{Reply, Url};
 use crate::metadata::Metadata;
-use crate::metadata::http::{Reply, Url};
 
 fn get(metadata: &Metadata, api: &str, usual: &str, path: &str) -> Result<Reply> {
     let token = metadata.ask_service("computeMetadata/v1/instance/service-accounts/default/token");

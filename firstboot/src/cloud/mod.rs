@@ -8,7 +8,7 @@ use std::time::Duration;
 use anyhow::{Context, Result, anyhow};
 use kimg_firstboot::config::{SecretName, Secrets, redact};
 
-use crate::kube::api::{Api, Objects};
+use crate::api::{Api, Objects};
 use crate::kube::nodes::{self, NodeObject};
 use crate::metadata::{Metadata, Platform};
 

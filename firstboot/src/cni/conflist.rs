@@ -5,13 +5,12 @@ use ipnet::IpNet;
 use kimg_firstboot::config::Cni;
 use serde_json::{Value, json};
 
-use crate::plan::Node;
+use crate::node::Node;
 use crate::system::{self, PUBLIC};
 use crate::template::{self, Values};
 
 const BRIDGE: &str = "/etc/cni/net.d/10-kimg-bridge.conflist";
 const KUBE_ROUTER: &str = "/etc/cni/net.d/10-kuberouter.conflist";
-const FORMER_KUBE_ROUTER: &str = "/etc/cni/net.d/10-kuberouter.conf";
 
 fn path_for(cni: Cni) -> Option<&'static str> {
     match cni {
@@ -24,15 +23,14 @@ fn path_for(cni: Cni) -> Option<&'static str> {
 /// containerd takes the first file by name, whichever network is meant.
 pub fn remove_stale(cni: Cni) -> Result<()> {
     let Some(own) = path_for(cni) else { return Ok(()) };
-    let all = [BRIDGE, KUBE_ROUTER, FORMER_KUBE_ROUTER];
-    all.into_iter().filter(|path| *path != own).try_for_each(system::remove)
+    [BRIDGE, KUBE_ROUTER].into_iter().filter(|path| *path != own).try_for_each(system::remove)
 }
 
 pub fn write(node: &Node, subnets: &[IpNet]) -> Result<()> {
     let Some(path) = path_for(node.cni()) else { return Ok(()) };
     let mtu = fs_err::read_to_string(format!("/sys/class/net/{}/mtu", node.link.interface))?;
     let values = Values::from([("mtu", mtu.trim().into())]);
-    let template = serde_json::from_str(&template::render(&format!("templates{path}"), &values)?)?;
+    let template = serde_json::from_str(&template::render(path, &values)?)?;
     let present = system::read_if_present(path)?.and_then(|it| serde_json::from_slice(&it).ok());
     let wanted = filled(template, subnets, present.as_ref());
     let wanted = wanted.with_context(|| format!("{path}'s template must begin with a bridge"))?;

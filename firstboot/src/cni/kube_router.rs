@@ -1,12 +1,12 @@
 //! kube-router: routes by BGP, and NetworkPolicies.
 
-use std::time::Duration;
-
 use anyhow::Result;
 use kimg_firstboot::config::Component;
 
-use crate::kube::{self, Server, api};
-use crate::plan::{CommandLine, Node};
+use crate::api;
+use crate::kube::{self, Server};
+use crate::node::Node;
+use crate::plan::CommandLine;
 use crate::step::Poll;
 use crate::system::{self, PUBLIC};
 
@@ -26,6 +26,10 @@ pub fn flags(node: &Node) -> Vec<String> {
         .flag("bgp-graceful-restart", true)
         .flag("enable-ipv6", cluster.ipv6.is_some())
         .flag("service-cluster-ip-range", cluster.list_ranges(|it| it.services))
+        // It would ask EC2 about every Node, a second apart, before it starts.
+        .flag("disable-source-dest-check", false)
+        // It sees a new worker's annotations only at a sync.
+        .flag("routes-sync-period", "1m")
         // That port would let any user of the node announce routes.
         .flag("gobgp-admin-port", 0);
     command.arguments(cluster.flags.get(&Component::KubeRouter))
@@ -41,9 +45,8 @@ pub fn release(node: &Node) -> Result<()> {
 }
 
 pub fn is_healthy() -> Poll<()> {
-    let client = api::client().timeout_global(Some(Duration::from_secs(3)));
-    match client.build().new_agent().get(HEALTH).call() {
-        Ok(reply) if reply.status().is_success() => Poll::Ready(()),
-        _ => Poll::Pending("kube-router: see `kubectl -n kube-system logs ds/kube-router`".into()),
+    if api::answers_well(HEALTH) {
+        return Poll::Ready(());
     }
+    Poll::Pending("kube-router: see `kubectl -n kube-system logs ds/kube-router`".into())
 }

@@ -9,9 +9,9 @@ use ipnet::IpNet;
 use kimg_firstboot::addon::Index;
 use kimg_firstboot::config::{Cni, Family};
 
-use crate::kube::api::Objects;
+use crate::api::Objects;
 use crate::kube::nodes::NodeObject;
-use crate::plan::Node;
+use crate::node::Node;
 use crate::registry::BakedImages;
 use crate::step::Poll;
 use crate::system::{self, PUBLIC};
@@ -59,7 +59,7 @@ fn masquerade(family: Family) -> Result<()> {
         ("pod_range", family.pods.to_string()),
         ("multicast", multicast.into()),
     ]);
-    system::write(RULES, template::render(&format!("templates{RULES}"), &values)?, PUBLIC)?;
+    system::write(RULES, template::render(RULES, &values)?, PUBLIC)?;
     system::run("nft", &["--file", RULES]).map(drop)
 }
 

@@ -6,13 +6,14 @@ use std::net::IpAddr;
 use anyhow::Result;
 use ipnet::IpNet;
 
-use crate::kube::api::Objects;
+use crate::api::Objects;
 use crate::kube::nodes::NodeObject;
-use crate::plan::Node;
-use crate::system;
+use crate::node::Node;
+use crate::system::{self, PUBLIC};
 
 /// Marks the routes that are the agent's to change.
 const PROTOCOL: &str = "107";
+const BATCH: &str = "/run/kimg/routes";
 
 type Routes = BTreeMap<IpNet, IpAddr>;
 
@@ -30,10 +31,13 @@ pub fn follow(own: &Node, nodes: &Objects<NodeObject>) -> Result<()> {
         let others = nodes.iter().filter(|(name, _)| *name != own.name.as_str());
         wanted.extend(others.filter_map(|(_, node)| route(node)));
     }
-    let run = |change: &String| system::run("ip", &change.split(' ').collect::<Vec<_>>());
+    let changes = changes(&present, &wanted);
+    if changes.is_empty() {
+        return Ok(());
+    }
+    system::write(BATCH, changes.join("\n"), PUBLIC)?;
     // One node that is off the link must not cost the others their routes.
-    let outcomes: Vec<_> = changes(&present, &wanted).iter().map(run).collect();
-    outcomes.into_iter().try_for_each(|outcome| outcome.map(drop))
+    system::run("ip", &["-force", "-batch", BATCH]).map(drop)
 }
 
 fn parse(table: &str) -> Routes {

@@ -8,6 +8,7 @@ use serde_json::Value;
 use super::{DnsName, Invalid, Settings};
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
 #[serde(default, deny_unknown_fields)]
 pub struct AddonChoice {
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -15,11 +16,13 @@ pub struct AddonChoice {
     pub with: BTreeMap<String, Value>,
     /// Whether it is on, for each cluster that says so. A fleet fills this in.
     #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    #[cfg_attr(feature = "schema", schemars(skip))]
     pub in_fleet: BTreeMap<DnsName, bool>,
 }
 
 /// A certificate, or else a registry's login.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
 #[serde(default, deny_unknown_fields)]
 pub struct GeneratedSecret {
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -35,6 +38,7 @@ pub struct GeneratedSecret {
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
 #[serde(default, deny_unknown_fields)]
 pub struct Files {
     pub ca: String,
@@ -49,6 +53,7 @@ impl Default for Files {
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
 #[serde(deny_unknown_fields)]
 pub struct Job {
     #[serde(default, skip_serializing_if = "Option::is_none")]

@@ -5,6 +5,7 @@ use serde::{Deserialize, Serialize};
 use super::{Invalid, Span};
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
 #[serde(default, deny_unknown_fields)]
 pub struct Backups {
     /// Zero turns the schedule off.
@@ -16,6 +17,7 @@ pub struct Backups {
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
 #[serde(deny_unknown_fields)]
 pub struct Bucket {
     /// What comes before an object's name.

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::fmt;
 
-use serde::{Deserialize, Deserializer, Serialize};
+use serde::{Deserialize, Serialize};
 
 use super::Invalid;
 
@@ -20,6 +20,7 @@ const RESERVED_BY_ETCD: [&str; 8] = [
 ];
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
 #[serde(rename_all = "kebab-case")]
 pub enum Component {
     Containerd,
@@ -66,9 +67,37 @@ impl fmt::Display for Component {
     }
 }
 
+/// An etcd cluster. Each is founded and joined by itself, by the same rules.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Store {
+    Main,
+    Events,
+}
+
+impl Store {
+    pub fn component(self) -> Component {
+        match self {
+            Self::Main => Component::Etcd,
+            Self::Events => Component::EtcdEvents,
+        }
+    }
+}
+
 /// Values of command-line flags, by their names without the dashes.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
+#[serde(from = "BTreeMap<String, FlagValue>")]
 pub struct Flags(pub BTreeMap<String, String>);
+
+#[derive(Deserialize)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
+#[serde(untagged, expecting = "a flag's value must be text, a whole number, true or false")]
+enum FlagValue {
+    Text(String),
+    Number(i64),
+    Switch(bool),
+}
 
 impl Flags {
     pub(super) fn check(&self, component: Component) -> Result<(), Invalid> {
@@ -89,21 +118,13 @@ impl Flags {
     }
 }
 
-impl<'de> Deserialize<'de> for Flags {
-    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        #[derive(Deserialize)]
-        #[serde(untagged, expecting = "a flag's value must be text, a whole number, true or false")]
-        enum Given {
-            Text(String),
-            Number(i64),
-            Switch(bool),
-        }
-        let flags = BTreeMap::<String, Given>::deserialize(deserializer)?;
+impl From<BTreeMap<String, FlagValue>> for Flags {
+    fn from(flags: BTreeMap<String, FlagValue>) -> Self {
         let as_text = |(name, value)| match value {
-            Given::Text(text) => (name, text),
-            Given::Number(number) => (name, number.to_string()),
-            Given::Switch(on) => (name, on.to_string()),
+            FlagValue::Text(text) => (name, text),
+            FlagValue::Number(number) => (name, number.to_string()),
+            FlagValue::Switch(on) => (name, on.to_string()),
         };
-        Ok(Self(flags.into_iter().map(as_text).collect()))
+        Self(flags.into_iter().map(as_text).collect())
     }
 }

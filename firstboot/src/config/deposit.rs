@@ -14,6 +14,7 @@ stored_as_text!(SecretName);
 
 /// A secret that holds a cluster's secrets file.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
 #[serde(try_from = "String", into = "String")]
 pub enum SecretName {
     Aws { region: String, arn: String },

@@ -3,10 +3,10 @@
 use std::collections::BTreeMap;
 
 use anyhow::{Result, bail};
-use ring::digest::{SHA256, digest};
 use serde::{Deserialize, Serialize};
 
 use super::{Bucket, JoinToken, Keys, NodeConfig, Password, Role, RoleName, Settings};
+use crate::sha256;
 
 /// The Secret in `kube-system` from which workers take the cluster's current edition.
 pub const PUBLISHED_EDITION: &str = "kimg-edition";
@@ -21,7 +21,7 @@ pub struct Edition {
 }
 
 fn digest_of(json: serde_json::Result<Vec<u8>>) -> String {
-    hex::encode(&digest(&SHA256, &json.expect("an edition is JSON")).as_ref()[..16])
+    hex::encode(&sha256(json.expect("an edition is JSON"))[..16])
 }
 
 impl Edition {

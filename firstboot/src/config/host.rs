@@ -12,11 +12,12 @@ use serde::{Deserialize, Serialize};
 use super::names::stored_as_text;
 use super::network::Network;
 use super::user_data::{HEADER, UserData};
-use super::{DnsName, Invalid, RoleName, Settings};
+use super::{DnsName, Invalid, Refusal, RoleName, Settings};
 
 stored_as_text!(MacAddress, CloudConfigText);
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
 #[serde(deny_unknown_fields)]
 pub struct ListedHost {
     pub macs: Vec<MacAddress>,
@@ -102,6 +103,17 @@ impl Settings {
         Ok(())
     }
 
+    /// What its cloud-config and its hosts' network configs ask for in vain.
+    pub fn refusals(&self) -> Vec<Refusal> {
+        let of_pools = self.pools.values().flat_map(|pool| &pool.cloud_config);
+        let of_hosts = self.hosts.values().flat_map(|host| &host.cloud_config);
+        let texts = self.cloud_config.iter().chain(of_pools).chain(of_hosts);
+        let networks = self.hosts.values().flat_map(|host| &host.network);
+        let networks = networks.flat_map(|text| Network::parse(text.as_bytes()));
+        let user_data = texts.flat_map(|text| UserData::parse(text.0.as_bytes()));
+        user_data.flat_map(|it| it.refused).chain(networks.flat_map(|it| it.refused)).collect()
+    }
+
     /// The cluster's, then that pool's.
     pub fn cloud_configs(&self, pool: &str) -> Vec<CloudConfigText> {
         let of_pool = self.pools.get(pool).and_then(|pool| pool.cloud_config.clone());
@@ -118,6 +130,7 @@ impl Settings {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
 #[serde(try_from = "String", into = "String")]
 pub struct MacAddress(pub [u8; 6]);
 
@@ -139,6 +152,7 @@ impl fmt::Display for MacAddress {
 
 /// Valid user-data with no `kimg:` key. A cloud-config may leave out its first line.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
 #[serde(try_from = "String", into = "String")]
 pub struct CloudConfigText(String);
 

@@ -32,13 +32,13 @@ use serde::{Deserialize, Serialize};
 
 pub use addons::{AddonChoice, GeneratedSecret, Job};
 pub use backup::{Backups, Bucket};
-pub use component::{Component, Flags};
+pub use component::{Component, Flags, Store};
 pub use deposit::{Deposit, SecretName};
 pub use edition::{Edition, PUBLISHED_EDITION};
 pub use host::{CloudConfigText, ListedHost, MacAddress};
 pub use keys::{EncryptionKey, FormerToken, Keys};
 pub use names::{DnsName, Endpoint, Host};
-pub use pool::Pool;
+pub use pool::{Pool, is_label_word};
 pub use proxy::Proxy;
 pub use ranges::Family;
 pub use refusal::Refusal;
@@ -48,8 +48,6 @@ pub use secrets::{Epoch, EtcdSecrets, Invitation, SECRETS_MARKER, Secrets};
 pub use settings::{API_PORT, Cni, Invalid, Settings};
 pub use span::Span;
 pub use token::JoinToken;
-
-use crate::standing::Store;
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields, bound = "R: Serialize + DeserializeOwned")]

@@ -1,12 +1,13 @@
 //! Names of machines. They end up in certificates, flags and config files, so they are checked once.
 
+use std::collections::BTreeMap;
 use std::fmt;
 use std::net::Ipv4Addr;
 use std::num::NonZeroU16;
 use std::str::FromStr;
 
 use anyhow::{Context, Error, Result, ensure};
-use serde::{Deserialize, Serialize};
+use serde::{Deserialize, Deserializer, Serialize, de};
 
 use super::API_PORT;
 
@@ -33,12 +34,18 @@ stored_as_text!(DnsName, Host, Endpoint);
 
 /// A name as RFC 1123 has it, in lower case.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
 #[serde(try_from = "String", into = "String")]
 pub struct DnsName(String);
 
 impl DnsName {
     pub fn as_str(&self) -> &str {
         &self.0
+    }
+
+    /// Whether `text` is a name just as it stands.
+    pub fn is_spelled(text: &str) -> bool {
+        text.parse::<Self>().is_ok_and(|name| name.0 == text)
     }
 
     /// The name without its domain.
@@ -51,7 +58,7 @@ impl FromStr for DnsName {
     type Err = Error;
 
     fn from_str(text: &str) -> Result<Self> {
-        let name = text.trim().to_ascii_lowercase();
+        let name = text.trim().strip_suffix('.').unwrap_or(text.trim()).to_ascii_lowercase();
         let is_label = |label: &str| {
             (1..=63).contains(&label.len())
                 && label.bytes().all(|byte| byte.is_ascii_alphanumeric() || byte == b'-')
@@ -65,6 +72,34 @@ impl FromStr for DnsName {
     }
 }
 
+/// For a table in which `a` and `A` would otherwise quietly become one entry.
+pub(super) fn distinct_names<'de, D: Deserializer<'de>, T: Deserialize<'de>>(
+    deserializer: D,
+) -> Result<BTreeMap<DnsName, T>, D::Error> {
+    deserializer.deserialize_map(Distinct(BTreeMap::new()))
+}
+
+struct Distinct<T>(BTreeMap<DnsName, T>);
+
+impl<'de, T: Deserialize<'de>> de::Visitor<'de> for Distinct<T> {
+    type Value = BTreeMap<DnsName, T>;
+
+    fn expecting(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        f.write_str("a table")
+    }
+
+    fn visit_map<A: de::MapAccess<'de>>(mut self, mut table: A) -> Result<Self::Value, A::Error> {
+        while let Some(name) = table.next_key::<DnsName>()? {
+            if self.0.insert(name.clone(), table.next_value()?).is_some() {
+                return Err(de::Error::custom(format!(
+                    "`{name}` is there twice, in other letter case"
+                )));
+            }
+        }
+        Ok(self.0)
+    }
+}
+
 impl fmt::Display for DnsName {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         f.write_str(&self.0)
@@ -72,6 +107,7 @@ impl fmt::Display for DnsName {
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
 #[serde(try_from = "String", into = "String")]
 pub enum Host {
     Address(Ipv4Addr),
@@ -104,6 +140,7 @@ impl fmt::Display for Host {
 
 /// Where clients reach the API: `HOST` or `HOST:PORT`.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
 #[serde(try_from = "String", into = "String")]
 pub struct Endpoint {
     pub host: Host,

@@ -10,6 +10,7 @@ use super::{CloudConfigText, DnsName, Invalid};
 const SPELLING: &str = "use up to 63 letters, digits and `-_.`; a key may start with `DOMAIN/`";
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
 #[serde(default, deny_unknown_fields)]
 pub struct Pool {
     pub labels: BTreeMap<String, String>,
@@ -22,6 +23,7 @@ pub struct Pool {
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
 #[serde(deny_unknown_fields)]
 pub struct Taint {
     pub key: String,
@@ -31,6 +33,7 @@ pub struct Taint {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
 pub enum Effect {
     NoSchedule,
     PreferNoSchedule,
@@ -41,7 +44,7 @@ impl Pool {
     pub(super) fn check(&self) -> Result<(), Invalid> {
         let labels = self.labels.iter().map(|(key, value)| ("labels", key, value));
         let taints = self.taints.iter().map(|taint| ("taints", &taint.key, &taint.value));
-        let is_pair = |key, value: &str| is_key(key) && (value.is_empty() || is_word(value));
+        let is_pair = |key, value: &str| is_key(key) && (value.is_empty() || is_label_word(value));
         if let Some((field, key, value)) = labels.chain(taints).find(|(_, k, v)| !is_pair(k, v)) {
             let cause = format!("Kubernetes would refuse `{key}={value}`");
             return Err(Invalid::new(field, cause, SPELLING));
@@ -60,15 +63,16 @@ pub(super) fn check_annotations(annotations: &BTreeMap<String, String>) -> Resul
     Err(Invalid::new("annotations", format!("Kubernetes would refuse the key `{key}`"), SPELLING))
 }
 
-fn is_word(text: &str) -> bool {
+pub fn is_label_word(text: &str) -> bool {
     let is_edge = |c: char| c.is_ascii_alphanumeric();
     let has_edges = text.starts_with(is_edge) && text.ends_with(is_edge);
     has_edges && text.len() <= 63 && text.chars().all(|c| is_edge(c) || "-_.".contains(c))
 }
 
 fn is_key(key: &str) -> bool {
-    let is_domain = |text: &str| text.parse::<DnsName>().is_ok_and(|name| name.as_str() == text);
-    key.split_once('/').map_or(is_word(key), |(domain, name)| is_domain(domain) && is_word(name))
+    key.split_once('/').map_or(is_label_word(key), |(domain, name)| {
+        DnsName::is_spelled(domain) && is_label_word(name)
+    })
 }
 
 fn is_reserved(key: &str) -> bool {

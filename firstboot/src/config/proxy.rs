@@ -7,6 +7,7 @@ use serde::{Deserialize, Serialize};
 use super::{Endpoint, Invalid, Settings};
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
 #[serde(deny_unknown_fields)]
 pub struct Proxy {
     pub url: String,

@@ -14,6 +14,7 @@ const APART: &str = "choose ranges apart from each other and from the machines' 
 
 /// The second family of a dual-stack cluster.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
 #[serde(default, deny_unknown_fields)]
 pub struct Ipv6Ranges {
     pub pod_range: Ipv6Net,

@@ -10,6 +10,7 @@ use super::{Endpoint, Invalid};
 pub const EVERY_REGISTRY: &str = "*";
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
 #[serde(default, deny_unknown_fields)]
 pub struct Registry {
     /// Tried in order, before the registry itself.
@@ -54,11 +55,13 @@ impl Registry {
 }
 
 fn is_host(text: &str) -> bool {
-    text.parse::<Endpoint>().is_ok() && !text.contains(|c: char| c == ' ' || c.is_uppercase())
+    text.parse::<Endpoint>().is_ok()
+        && !text.contains(|c: char| c.is_whitespace() || c.is_uppercase())
 }
 
 /// `http[s]://HOST[:PORT][/PATH]`.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
 #[serde(try_from = "String")]
 pub struct Mirror(String);
 

@@ -43,7 +43,7 @@ impl HasName for Role {
 impl Role {
     /// With the permit that came with the secrets.
     pub fn control_plane(secrets: Secrets) -> Self {
-        Self::ControlPlane { found_until: secrets.created.permit_end(), secrets: secrets.into() }
+        RoleName::ControlPlane.with(&secrets, None)
     }
 
     pub fn worker(secrets: &Secrets) -> Self {
@@ -90,6 +90,7 @@ impl Role {
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
 #[serde(rename_all = "kebab-case")]
 pub enum RoleName {
     ControlPlane,

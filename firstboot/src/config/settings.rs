@@ -7,53 +7,64 @@ use ipnet::Ipv4Net;
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
+use super::names::distinct_names;
 use super::ranges::{self, Ipv6Ranges};
 use super::{
     AddonChoice, Backups, CloudConfigText, Component, DnsName, Endpoint, Flags, GeneratedSecret,
-    Host, Job, ListedHost, Pool, Proxy, Registry, SecretName, Span, pool,
+    Host, Job, ListedHost, Pool, Proxy, Registry, SecretName, Span, Store, is_label_word, pool,
 };
-use crate::standing::Store;
 
 pub const API_PORT: u16 = 6443;
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
 #[serde(deny_unknown_fields)]
 pub struct Settings {
     /// Counts the changes that `kimg cluster apply` has made.
     #[serde(default)]
     pub revision: u32,
+    /// Names the kubeconfig's cluster and context.
     pub name: DnsName,
+    /// One, three or five addresses or DNS names.
     pub control_plane: Vec<Host>,
     /// Machines that run etcd and nothing else. With none, the control planes run it.
     #[serde(default)]
     pub etcd: Vec<Host>,
+    /// Keeps Events in a second etcd cluster.
     #[serde(default)]
     pub events_etcd: bool,
+    /// Where outside clients reach the API.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub endpoint: Option<Endpoint>,
+    /// A free address that a healthy control plane holds.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub floating_address: Option<Ipv4Addr>,
     /// More names for the API server's certificate.
     #[serde(default)]
     pub extra_names: Vec<Host>,
+    /// A node gets a /24 of it.
     #[serde(default = "default_pod_range")]
     pub pod_range: Ipv4Net,
     #[serde(default = "default_service_range")]
     pub service_range: Ipv4Net,
+    /// Makes the cluster dual-stack.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub ipv6: Option<Ipv6Ranges>,
     #[serde(default = "default_dns_domain")]
     pub dns_domain: DnsName,
+    /// Lets the nodes' own programs resolve `dns_domain`.
     #[serde(default)]
     pub dns_for_hosts: bool,
-    /// A node fills this in from its image, once and for all.
+    /// The pod network. By default a node takes its image's, once and for all.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub cni: Option<Cni>,
+    /// For each component, without the dashes.
     #[serde(default)]
     pub flags: BTreeMap<Component, Flags>,
     /// For every Node. A pool's are added.
     #[serde(default)]
     pub annotations: BTreeMap<String, String>,
+    /// What sets some nodes apart from the others.
     #[serde(default)]
     pub pools: BTreeMap<String, Pool>,
     /// The `jwt` list of an AuthenticationConfiguration.
@@ -62,30 +73,40 @@ pub struct Settings {
     /// The `rules` of an audit Policy.
     #[serde(default)]
     pub audit: Vec<Map<String, Value>>,
+    /// For image pulls.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub proxy: Option<Proxy>,
+    /// Mirrors, authorities and logins, by host.
     #[serde(default)]
     pub registries: BTreeMap<String, Registry>,
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub addons: BTreeMap<String, AddonChoice>,
+    /// Secrets that control planes generate.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    #[serde(deserialize_with = "distinct_names")]
     pub secrets: BTreeMap<DnsName, GeneratedSecret>,
+    /// Jobs that run once.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    #[serde(deserialize_with = "distinct_names")]
     pub jobs: BTreeMap<DnsName, Job>,
     /// The fleet's file. Once that has been read, its clusters' names stand in its place.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub fleet: Option<String>,
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    #[cfg_attr(feature = "schema", schemars(skip))]
     pub fleet_members: Vec<DnsName>,
     #[serde(default)]
     pub backup: Backups,
     #[serde(default = "default_certificate_lifetime")]
     pub certificate_lifetime: Span,
+    /// For every node.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub cloud_config: Option<CloudConfigText>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub secrets_in: Option<SecretName>,
+    /// The machines that `kimg serve` netboots.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    #[serde(deserialize_with = "distinct_names")]
     pub hosts: BTreeMap<DnsName, ListedHost>,
 }
 
@@ -106,6 +127,7 @@ fn default_dns_domain() -> DnsName {
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
 #[serde(rename_all = "kebab-case")]
 pub enum Cni {
     #[default]
@@ -154,6 +176,15 @@ impl Settings {
             return Err(Invalid::new("certificate_lifetime", cause, "give a minute or more"));
         }
         pool::check_annotations(&self.annotations)?;
+        let pools =
+            self.pools.keys().filter(|name| !DnsName::is_spelled(name)).map(|it| ("pools", it));
+        let addons =
+            self.addons.keys().filter(|name| !is_label_word(name)).map(|it| ("addons", it));
+        if let Some((table, name)) = pools.chain(addons).next() {
+            let hint = "write it in lower-case letters, digits and hyphens, like `control-plane`";
+            let invalid = Invalid::new(name, format!("nothing can be called {name:?}"), hint);
+            return Err(invalid.within(&[table]));
+        }
         for (name, pool) in &self.pools {
             pool.check().map_err(|invalid| invalid.within(&["pools", name]))?;
         }

@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 
 use anyhow::Result;
-use kimg_firstboot::standing::Store;
+use kimg_firstboot::config::Store;
 
 use crate::{services, system};
 
@@ -40,7 +40,7 @@ impl Data {
         if self.path("member").try_exists()? {
             system::remove_folder(self.path(name))?;
             fs_err::rename(self.path("member"), self.path(name))?;
-            fs_err::File::open(self.folder())?.sync_all()?;
+            system::sync_folder(self.folder())?;
         }
         Ok(())
     }
@@ -51,7 +51,7 @@ impl Data {
         if member.try_exists()? {
             self.move_to(aside)?;
             fs_err::rename(member, self.path("member"))?;
-            fs_err::File::open(self.folder())?.sync_all()?;
+            system::sync_folder(self.folder())?;
         }
         system::remove_folder(other)
     }

@@ -7,19 +7,18 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 use base64::prelude::{BASE64_STANDARD, Engine};
-use kimg_firstboot::config::Host;
+use kimg_firstboot::config::{Host, Store};
 use kimg_firstboot::pki::Subject;
 use kimg_firstboot::remote::Etcd;
-use kimg_firstboot::standing::Store;
 use serde::Deserialize;
 use serde_json::{Value, json};
 
 use super::joining::{Member, MemberId};
 use super::seat::Seat;
 use super::{LOOPBACK, Urls};
+use crate::api::{Api, Credentials};
 use crate::host;
-use crate::kube::api::{Api, Credentials};
-use crate::plan::Ca;
+use crate::node::Ca;
 
 pub struct Gateway {
     api: Api,
@@ -103,14 +102,18 @@ impl Gateway {
         Ok(())
     }
 
-    /// Also lifts this member's alarm for being full, which would be raised again if it still were.
+    /// Also lifts the alarms for being full, which are raised again where that is still so. After a
+    /// restore, some are those of members that no longer exist.
     pub fn defragment(&self) -> Result<()> {
-        let reply = self.api.write("POST", "/v3/maintenance/defragment", &json!({}));
-        let status =
-            reply.and_then(|_| self.api.write("POST", "/v3/maintenance/status", &json!({})))?;
-        let member = &status["header"]["member_id"];
-        let lift = json!({ "action": "DEACTIVATE", "alarm": "NOSPACE", "memberID": member });
-        self.api.write("POST", "/v3/maintenance/alarm", &lift).map(drop)
+        self.api.write("POST", "/v3/maintenance/defragment", &json!({}))?;
+        let alarm = |request: Value| self.api.write("POST", "/v3/maintenance/alarm", &request);
+        let raised = alarm(json!({ "action": "GET" }))?;
+        let mut full =
+            raised["alarms"].as_array().into_iter().flatten().filter(|it| it["alarm"] == "NOSPACE");
+        full.try_for_each(|it| {
+            alarm(json!({ "action": "DEACTIVATE", "alarm": "NOSPACE", "memberID": it["memberID"] }))
+                .map(drop)
+        })
     }
 
     pub fn remove_at(&self, seat: &Host) -> Result<()> {

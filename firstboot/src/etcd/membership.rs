@@ -3,10 +3,10 @@
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail, ensure};
-use kimg_firstboot::config::Host;
+use kimg_firstboot::config::{Host, Store};
 use kimg_firstboot::pki::random;
 use kimg_firstboot::remote::Peer;
-use kimg_firstboot::standing::{Candidate, Nonce, Roll, Stage, Standing, Store};
+use kimg_firstboot::standing::{Candidate, Nonce, Roll, Stage, Standing};
 
 use super::awaited::Awaited;
 use super::data::Data;

@@ -15,15 +15,16 @@ pub mod upkeep;
 pub mod witness;
 
 use std::fmt::Display;
-use std::time::Duration;
 
-use kimg_firstboot::config::Settings;
+use kimg_firstboot::config::{Settings, Store};
 use kimg_firstboot::pki::Subject;
-use kimg_firstboot::standing::{Roll, Stage, Store};
+use kimg_firstboot::standing::{Roll, Stage};
 
 use self::data::Data;
 use self::membership::Membership;
-use crate::plan::{Ca, Content, Plan};
+use crate::api;
+use crate::node::Ca;
+use crate::plan::{Content, Plan};
 
 const LOOPBACK: &str = "127.0.0.1";
 
@@ -97,6 +98,7 @@ pub fn plan(&Membership { seat, store }: &Membership, roll: &Roll, stage: &Stage
         .flag("peer-client-cert-auth", true)
         .flag("peer-trusted-ca-file", &ca)
         .flag("snapshot-count", 10_000)
+        .flag("experimental-initial-corrupt-check", true)
         .flag("experimental-watch-progress-notify-interval", "5s");
     if node.config.cluster.etcd_seats().len() == 1 {
         // A lone member still sits out an election timeout, though nobody could answer.
@@ -107,7 +109,5 @@ pub fn plan(&Membership { seat, store }: &Membership, roll: &Roll, stage: &Stage
 
 /// Whether this node's member has a leader, and can read through a quorum.
 pub fn is_healthy(store: Store) -> bool {
-    let client = crate::kube::api::client().timeout_global(Some(Duration::from_secs(3)));
-    let reply = client.build().new_agent().get(Urls(store).metrics() + "/health").call();
-    reply.is_ok_and(|reply| reply.status().is_success())
+    api::answers_well(&(Urls(store).metrics() + "/health"))
 }

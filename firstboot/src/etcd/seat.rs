@@ -8,15 +8,15 @@ use std::thread;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
-use kimg_firstboot::config::{EtcdSecrets, Host};
+use kimg_firstboot::config::{EtcdSecrets, Host, Store};
 use kimg_firstboot::remote::{self, Client, Peer, Request};
-use kimg_firstboot::standing::{Nonce, Standing, Store};
+use kimg_firstboot::standing::{Nonce, Standing};
 use serde::de::DeserializeOwned;
 use time::OffsetDateTime;
 
 use super::founding::Permit;
 use crate::host;
-use crate::plan::Node;
+use crate::node::Node;
 use crate::record::Record;
 
 pub struct Seat<'a> {

@@ -3,8 +3,8 @@
 use std::io::Read;
 
 use anyhow::{Context, Result, ensure};
-use kimg_firstboot::config::Host;
-use kimg_firstboot::standing::{Roll, Store};
+use kimg_firstboot::config::{Host, Store};
+use kimg_firstboot::standing::Roll;
 use serde_json::Value;
 
 use super::Urls;
@@ -17,7 +17,7 @@ const REVISION_BUMP: u64 = 1_000_000_000;
 pub fn verify(path: &str) -> Result<u64> {
     let (mut file, mut stated) = (fs_err::File::open(path)?, Vec::new());
     let len = file.metadata()?.len().saturating_sub(32);
-    let hash = system::sha256(&mut file.by_ref().take(len))?;
+    let hash = system::sha256_of_stream(&mut file.by_ref().take(len))?;
     file.read_to_end(&mut stated)?;
     ensure!(hash == stated, "etcd's snapshot does not have its own hash");
     revision_of(path)
@@ -41,7 +41,7 @@ pub fn restore(database: &str, folder: &str, seat: &Host, roll: &Roll, past: u64
         format!("--initial-cluster-token={}", roll.id()),
         format!("--bump-revision={bump}"),
     ];
-    // A member's own database has no hash at its end. A snapshot's is still checked, if it has one.
+    // A member's own database has no hash at its end. A snapshot's is for `verify`.
     let command = ["snapshot", "restore", database, "--mark-compacted", "--skip-hash-check"];
     let arguments: Vec<_> = command.into_iter().chain(flags.iter().map(String::as_str)).collect();
     system::run("etcdutl", &arguments)?;

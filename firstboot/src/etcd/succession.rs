@@ -8,14 +8,16 @@ use std::io::Read;
 
 use anyhow::{Result, ensure};
 use kimg_firstboot::config::Component::*;
+use kimg_firstboot::config::Store;
 use kimg_firstboot::pki::random;
-use kimg_firstboot::standing::{Founder, Nonce, Roll, Stage, Standing, Store};
+use kimg_firstboot::standing::{Founder, Nonce, Roll, Stage, Standing};
 use serde::{Deserialize, Serialize};
 
 use super::data::Data;
+use super::gateway::Gateway;
 use super::seat::Seat;
 use super::snapshot;
-use crate::plan::Node;
+use crate::node::Node;
 use crate::record::Record;
 use crate::services;
 use crate::system::{self, PRIVATE};
@@ -44,7 +46,8 @@ pub fn prepare(seat: &Seat, generation: u64, snapshot: Option<&mut dyn Read>) ->
         std::io::copy(snapshot, &mut fs_err::File::create(RECEIVED)?)?;
         snapshot::verify(RECEIVED)?;
     } else {
-        ensure!(!super::is_healthy(Store::Main), "its etcd has a quorum");
+        // A store that is full is not healthy, and yet has its quorum.
+        ensure!(Gateway::open(seat, &seat.host, Store::Main).is_err(), "its etcd has a quorum");
         // etcd holds a lock on the file itself.
         fs_err::copy(format!("{}/member/snap/db", Data(Store::Main).folder()), RECEIVED)?;
     }
@@ -71,7 +74,7 @@ pub fn give_way(seat: &Seat, own: &Roll) -> Result<()> {
         eprintln!("the cluster was restored, so this node's data is set aside");
         intend(&Intent { roll: roll.clone(), is_source: false })?;
     }
-    Record::restart_agent().map(|never: Infallible| match never {})
+    system::restart_agent().map(|never: Infallible| match never {})
 }
 
 pub fn carry_out(node: &Node) -> Result<()> {
@@ -95,5 +98,5 @@ pub fn carry_out(node: &Node) -> Result<()> {
         }?;
     }
     system::remove(INTENT)?;
-    Ok(fs_err::File::open("/var/lib/kimg")?.sync_all()?)
+    system::sync_folder("/var/lib/kimg")
 }

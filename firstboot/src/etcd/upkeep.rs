@@ -3,8 +3,8 @@
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
+use kimg_firstboot::config::Store;
 use kimg_firstboot::remote::{Etcd, Request, Status};
-use kimg_firstboot::standing::Store;
 
 use super::gateway::Gateway;
 use super::is_healthy;

@@ -4,8 +4,8 @@
 use std::time::Duration;
 
 use anyhow::{Result, bail};
-use kimg_firstboot::config::Component;
-use kimg_firstboot::standing::{Roll, Stage, Standing, Store};
+use kimg_firstboot::config::{Component, Store};
+use kimg_firstboot::standing::{Roll, Stage, Standing};
 
 use super::awaited::Awaited;
 use super::seat::Seat;

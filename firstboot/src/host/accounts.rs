@@ -13,6 +13,7 @@ use crate::system::{self, PRIVATE};
 
 /// The keys that each user was last given.
 const GIVEN_KEYS: &str = "/var/lib/kimg/ssh-keys.v1.json";
+const SUDO_RULES: &str = "/etc/sudoers.d/90-kimg";
 
 pub fn add_groups(accounts: &Accounts) -> Result<()> {
     accounts.groups.keys().try_for_each(add_group)
@@ -31,7 +32,7 @@ fn add_group(name: &Name) -> Result<()> {
     system::run("groupadd", &["--force", name]).map(drop)
 }
 
-/// As with cloud-init, a user that exists is only given its password and rules.
+/// As with cloud-init, a user that exists is only given its password.
 pub fn add_user(user: &User) -> Result<()> {
     let entry = || system::run("getent", &["passwd", &user.name]);
     if entry().is_err() {
@@ -46,14 +47,20 @@ pub fn add_user(user: &User) -> Result<()> {
     if user.lock_passwd {
         system::run("usermod", &["--lock", &user.name])?;
     }
-    if !user.sudo.is_empty() {
-        let rules: String =
-            user.sudo.iter().map(|rule| format!("\"{}\" {rule}\n", user.name)).collect();
-        // sudo skips a file with a dot in its name.
-        let path = format!("/etc/sudoers.d/90-kimg-{}", user.name.replace('.', "+"));
-        install(&path, rules.as_bytes(), 0o440, None)?;
-    }
     Ok(())
+}
+
+/// Gives each user its rules, and takes them from all others that had some.
+pub fn grant_sudo(users: &[User]) -> Result<()> {
+    let rules_of = |user: &User| {
+        let rules = user.sudo.iter().map(|rule| format!("\"{}\" {rule}\n", user.name));
+        rules.collect::<String>()
+    };
+    let rules: String = users.iter().map(rules_of).collect();
+    if system::read_if_present(SUDO_RULES)?.unwrap_or_default() == rules.as_bytes() {
+        return Ok(());
+    }
+    install(SUDO_RULES, rules.as_bytes(), 0o440, None)
 }
 
 /// `has_namesake` says that a group has its name, at which useradd would stop.

@@ -2,7 +2,6 @@
 
 use std::fs::Permissions;
 use std::os::unix::fs::{MetadataExt, PermissionsExt};
-use std::path::Path;
 
 use anyhow::Result;
 use kimg_firstboot::config::cloud::{CaCerts, File};
@@ -30,16 +29,12 @@ pub fn write(once: &Once, index: usize, file: &File) -> Result<()> {
 
 /// The file appears whole, with its owner and mode, and nobody else can read it before.
 pub fn install(path: &str, content: &[u8], mode: u32, owner: Option<&str>) -> Result<()> {
-    let draft = format!("{path}.kimg-draft");
-    system::write(&draft, content, PRIVATE)?;
-    if let Some(Err(error)) = owner.map(|owner| system::run("chown", &["--", owner, &draft])) {
-        fs_err::remove_file(draft)?;
-        return Err(error);
-    }
-    fs_err::set_permissions(&draft, Permissions::from_mode(mode))?;
-    fs_err::File::open(&draft)?.sync_all()?;
-    fs_err::rename(draft, path)?;
-    Ok(fs_err::File::open(Path::new(path).with_file_name(""))?.sync_all()?)
+    system::write_durably_with(path.as_ref(), content, PRIVATE, &|draft| {
+        if let Some(owner) = owner {
+            system::run("chown", &["--", owner, &draft.path().to_string_lossy()])?;
+        }
+        Ok(draft.set_permissions(Permissions::from_mode(mode))?)
+    })
 }
 
 /// Done at every boot, so that the bundle follows a newer image's.

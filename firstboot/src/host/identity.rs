@@ -4,8 +4,8 @@ use std::collections::BTreeMap;
 
 use anyhow::Result;
 use kimg_firstboot::config::cloud::Hidden;
+use kimg_firstboot::sha256;
 
-use super::digest;
 use super::once::Once;
 use crate::system::{self, PRIVATE, PUBLIC};
 
@@ -15,7 +15,7 @@ const HOST_KEYS: [&str; 2] = ["ed25519", "ecdsa"];
 /// The names derive from the machine id. One that the user has written stays.
 pub fn name_initiators() -> Result<()> {
     let machine_id = fs_err::read_to_string("/etc/machine-id")?;
-    let hash = digest(&format!("kimg initiator {}", machine_id.trim()));
+    let hash = sha256(format!("kimg initiator {}", machine_id.trim()));
     let id = uuid::Builder::from_random_bytes(hash[..16].try_into()?).into_uuid();
     for (path, line) in [
         (

@@ -109,19 +109,5 @@ pub fn find_towards(hosts: &[Host]) -> Result<Poll<Link>> {
 
 pub fn resolve(host: &Host) -> Vec<Ipv4Addr> {
     let only_v4 = |address| if let IpAddr::V4(address) = address { Some(address) } else { None };
-    look_up(&host.to_string()).into_iter().filter_map(only_v4).collect()
-}
-
-/// A static program cannot load the image's name services, so `getent` is asked.
-pub fn look_up(host: &str) -> Vec<IpAddr> {
-    if let Ok(address) = host.parse() {
-        return vec![address];
-    }
-    let answer = system::run("getent", &["ahosts", "--", host]).unwrap_or_default();
-    let lines = answer.lines().filter(|line| line.contains("STREAM"));
-    lines.filter_map(|line| line.split(' ').next()?.parse().ok()).collect()
-}
-
-pub fn digest(text: &str) -> Vec<u8> {
-    ring::digest::digest(&ring::digest::SHA256, text.as_bytes()).as_ref().into()
+    system::look_up(&host.to_string()).into_iter().filter_map(only_v4).collect()
 }

@@ -3,9 +3,9 @@
 use std::path::{Path, PathBuf};
 
 use anyhow::Result;
+use kimg_firstboot::sha256;
 use serde::Serialize;
 
-use super::digest;
 use crate::system::{self, PRIVATE};
 
 /// Holds a file for each finished task. `kimg-script@.service` knows it too.
@@ -15,7 +15,7 @@ pub struct Once(String);
 
 impl Once {
     pub fn for_instance(id: &str) -> Self {
-        Self(hex::encode(&digest(id)[..8]))
+        Self(hex::encode(&sha256(id)[..8]))
     }
 
     pub fn name(&self, task: &str) -> String {
@@ -38,11 +38,11 @@ impl Once {
         inputs: &impl Serialize,
         work: impl FnOnce() -> Result<()>,
     ) -> Result<()> {
-        let inputs = digest(&serde_json::to_string(inputs)?);
+        let inputs = sha256(serde_json::to_string(inputs)?);
         if system::read_if_present(self.path(task))?.is_some_and(|last| last != inputs) {
             system::remove(self.path(task))?;
         }
-        self.remember(task, || work().map(|()| inputs)).map(drop)
+        self.remember(task, || work().map(|()| inputs.into())).map(drop)
     }
 
     /// What `find` returned the first time.

@@ -48,6 +48,7 @@ pub fn set_up(step: &Step, metadata: &Metadata, name: &DnsName) -> Result<()> {
         report(&format!("adding the user {}", user.name), added);
     }
     report("groups", once.run_for("members", groups, || accounts::add_members(&config.accounts)));
+    report("giving sudo rules", accounts::grant_sudo(&users));
     report("giving SSH keys", accounts::authorise_all(&users));
     let write_files = |deferred| {
         for (index, file) in config.files.iter().enumerate().filter(|(_, it)| it.defer == deferred)

@@ -5,10 +5,11 @@ use std::collections::BTreeMap;
 use anyhow::{Context, Result, bail};
 use kimg_firstboot::config::Version;
 use kimg_firstboot::config::cloud::{DiskChoice, FileSystem, NodePath, Volume};
+use kimg_firstboot::sha256;
 use serde::{Deserialize, Serialize};
 
 use super::disks::{self, Content, Device, probe};
-use super::{digest, mounts};
+use super::mounts;
 use crate::step::{Poll, Step};
 use crate::system::{self, PRIVATE};
 
@@ -31,8 +32,7 @@ struct Disk {
 }
 
 pub fn mount_all(step: &Step, volumes: &[Volume]) -> Result<()> {
-    let record = system::read_if_present(RECORD)?.map(|json| serde_json::from_slice(&json));
-    let mut record: Record = record.transpose().context(RECORD)?.unwrap_or_default();
+    let mut record: Record = system::load(RECORD)?.unwrap_or_default();
     for volume in volumes.iter().filter(|volume| !mounts::is_mounted(&volume.mount)) {
         let folder = volume.mount.as_str();
         mount(step, volume, volumes, &mut record)
@@ -64,7 +64,7 @@ fn mount(step: &Step, volume: &Volume, all: &[Volume], record: &mut Record) -> R
 
 /// By this a volume is found again after the node's own state is lost. XFS allows 12 characters.
 fn label_of(folder: &NodePath) -> String {
-    format!("kimg{}", hex::encode(&digest(folder.as_str())[..4]))
+    format!("kimg{}", hex::encode(&sha256(folder.as_str())[..4]))
 }
 
 /// `known` is the UUID that the volume had on an earlier boot.
@@ -94,6 +94,11 @@ fn choose(volume: &Volume, known: Option<&str>, disks: &[Disk]) -> Result<Poll<D
                 "{wanted} holds partitions or other data, and was left alone: wipe it, or choose another"
             )
         }
+        // A file system whose first blocks are damaged looks blank, and can be repaired.
+        (_, [disk]) if disk.content == Content::Blank && known.is_some() => bail!(
+            "{wanted} had a file system and now shows none, and was left alone: repair it, or to \
+             start afresh delete the line for {folder} from {RECORD}"
+        ),
         (_, [disk]) => Some(*disk),
         _ => bail!("{wanted} is there {} times: choose one by its `path`", fitting.len()),
     };
@@ -151,7 +156,7 @@ mod tests {
         assert_eq!(index("size: 1G", None, &[&foreign, &other]), None);
         assert_eq!(index("size: 1G", Some("a"), &[&blank]), None);
         assert_eq!(index("path: /dev/sdb", Some("a"), &[&blank, &own]).unwrap(), "1");
-        assert_eq!(index("serial: s", Some("a"), &[&blank]).unwrap(), "0");
+        assert!(chosen("serial: s", Some("a"), &[&blank]).is_err());
         assert_eq!(index("serial: s", None, &[&foreign]).unwrap(), "0");
         assert!(chosen("serial: s", None, &[&other]).is_err());
         assert!(chosen("serial: s", None, &[&blank, &blank]).is_err());

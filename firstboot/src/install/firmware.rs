@@ -5,9 +5,8 @@ use std::path::Path;
 use anyhow::{Context, Result};
 
 use crate::boot::table::Partition;
-use crate::system;
+use crate::efi::{self, Variable};
 
-const VARIABLES: &str = "/sys/firmware/efi/efivars";
 const LABEL: &str = "kimg";
 const LOADER: &str = if cfg!(target_arch = "aarch64") {
     r"\EFI\BOOT\BOOTAA64.EFI"
@@ -15,47 +14,28 @@ const LOADER: &str = if cfg!(target_arch = "aarch64") {
     r"\EFI\BOOT\BOOTX64.EFI"
 };
 
-/// A variable's file begins with these: it is lasting, and seen before and after the boot.
-const ATTRIBUTES: [u8; 4] = 7u32.to_le_bytes();
-
 pub fn is_uefi() -> bool {
-    Path::new(VARIABLES).exists()
-}
-
-fn path_of(name: &str) -> String {
-    format!("{VARIABLES}/{name}-8be4df61-93ca-11d2-aa0d-00e098032b8c")
-}
-
-fn read(name: &str) -> Result<Option<Vec<u8>>> {
-    let file = system::read_if_present(path_of(name))?;
-    Ok(file.map(|bytes| bytes.into_iter().skip(ATTRIBUTES.len()).collect()))
-}
-
-/// The firmware's flash wears, so nothing is written twice.
-fn write(name: &str, value: &[u8]) -> Result<()> {
-    if read(name)?.as_deref() != Some(value) {
-        fs_err::write(path_of(name), [&ATTRIBUTES, value].concat())?;
-    }
-    Ok(())
+    Path::new(efi::FOLDER).exists()
 }
 
 /// Some firmware puts its own order back at each start, so the next boot is named as well.
 pub fn prefer(esp: &Partition) -> Result<()> {
-    let name = |number: u16| format!("Boot{number:04X}");
-    let order = read("BootOrder")?.unwrap_or_default();
+    let entry = |number: u16| Variable::of_firmware(&format!("Boot{number:04X}"));
+    let [boot_order, boot_next] = ["BootOrder", "BootNext"].map(Variable::of_firmware);
+    let order = boot_order.read()?.unwrap_or_default();
     let order: Vec<_> = order.as_chunks().0.iter().map(|it| u16::from_le_bytes(*it)).collect();
-    let option = |number| read(&name(number)).ok().flatten();
+    let option = |number| entry(number).read().ok().flatten();
     let is_ours = |&number: &u16| {
         option(number).is_some_and(|it| it.get(6..).is_some_and(|it| it.starts_with(&wide(LABEL))))
     };
-    let is_free = |&number: &u16| !Path::new(&path_of(&name(number))).exists();
+    let is_free = |&number: &u16| !entry(number).exists();
     let number = order.iter().copied().find(is_ours).or_else(|| (0..=u16::MAX).find(is_free));
     let number = number.context("the firmware has no room for a boot entry")?;
 
-    write(&name(number), &load_option(esp))?;
+    entry(number).write(&load_option(esp))?;
     let order = [number].into_iter().chain(order.into_iter().filter(|other| *other != number));
-    write("BootOrder", &Vec::from_iter(order.flat_map(u16::to_le_bytes)))?;
-    write("BootNext", &number.to_le_bytes())
+    boot_order.write(&Vec::from_iter(order.flat_map(u16::to_le_bytes)))?;
+    boot_next.write(&number.to_le_bytes())
 }
 
 fn wide(text: &str) -> Vec<u8> {

@@ -2,9 +2,8 @@
 
 use anyhow::{Result, bail};
 use kimg_firstboot::config::cloud::{DiskChoice, Install};
+use kimg_firstboot::sha256;
 use uuid::Uuid;
-
-use crate::host;
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Candidate {
@@ -33,7 +32,7 @@ pub enum Decision<'a> {
 pub fn disk_id(wipe: Option<&str>, random: Uuid) -> Uuid {
     let mut bytes = random.into_bytes();
     if let Some(word) = wipe {
-        bytes[..6].copy_from_slice(&host::digest(word)[..6]);
+        bytes[..6].copy_from_slice(&sha256(word)[..6]);
     }
     Uuid::from_bytes(bytes)
 }
@@ -62,7 +61,7 @@ pub fn decide<'a>(install: &Install, disks: &'a [Candidate]) -> Result<Decision<
         ([], ..) => Decision::Wait,
         ([disk], ..) if disk.holds == Holds::Data && !names_one_disk(wanted) => bail!(
             "{} holds data, and was left alone. To overwrite it, name it by its `serial`, its `wwn` \
-             or a path under /dev/disk, and add `wipe`",
+             or a path under /dev/disk/by-id, and add `wipe`",
             disk.path
         ),
         ([disk], ..) if wipe.is_some() || disk.holds == Holds::Nothing => Decision::Write(disk),
@@ -76,11 +75,11 @@ pub fn decide<'a>(install: &Install, disks: &'a [Candidate]) -> Result<Decision<
     })
 }
 
-/// A size or a name like `/dev/sda` can come to mean a data volume, as when the boot disk dies.
+/// A size, a bay or a name like `/dev/sda` can come to mean a data volume, as when the boot disk dies.
 fn names_one_disk(choice: &DiskChoice) -> bool {
     match choice {
         DiskChoice::Serial(_) | DiskChoice::Wwn(_) => true,
-        DiskChoice::Path(path) => path.as_str().starts_with("/dev/disk/"),
+        DiskChoice::Path(path) => path.as_str().starts_with("/dev/disk/by-id/"),
         DiskChoice::Size(..) => false,
     }
 }
@@ -128,6 +127,7 @@ mod tests {
             ("serial: s, wipe: two", &[wiped], &[], "write 0"),
             ("path: /dev/sda, wipe: one", &[Data], &[wiped], "boot 1"),
             ("path: /dev/sda, wipe: two", &[Data], &[wiped], "refuse"),
+            ("path: /dev/disk/by-path/a, wipe: one", &[Data], &[], "refuse"),
             ("size: 1G.., wipe: one", &[Data], &[], "refuse"),
             ("size: 1G..", &[Data, Nothing], &[], "write 1"),
             ("size: 1G..", &[Nothing, plain], &[], "boot 1"),

@@ -10,10 +10,10 @@ use serde::Deserialize;
 use serde_json::json;
 use time::{Duration, OffsetDateTime};
 
-use super::api::{Api, Objects};
 use super::control_plane::shared_api_hosts;
 use super::csr::NodeRequest;
 use super::nodes::{self, NodeObject};
+use crate::api::{Api, Objects};
 
 pub const PATH: &str = "/apis/certificates.k8s.io/v1/certificatesigningrequests";
 const CLIENT_SIGNER: &str = "kubernetes.io/kube-apiserver-client-kubelet";

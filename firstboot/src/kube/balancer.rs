@@ -12,9 +12,9 @@ use kimg_firstboot::pki::random;
 use kimg_firstboot::splice::splice;
 use serde::Deserialize;
 
-use super::api::{Api, Credentials, Objects};
+use crate::api::{Api, Credentials, Objects};
 use crate::host;
-use crate::plan::Node;
+use crate::node::Node;
 use crate::system::{self, PUBLIC};
 
 /// Only root can bind a port this low, so nobody else can stand in while the agent restarts.

@@ -8,16 +8,12 @@ use serde_json::json;
 use time::format_description::well_known::Rfc3339;
 use time::{Duration, OffsetDateTime};
 
-use super::api::{Api, Credentials};
 use super::{Server, approval, balancer};
-use crate::plan::Node;
+use crate::api::{Api, Credentials};
+use crate::certificates::{self, KUBELET_CLIENT, KUBELET_SERVER, KUBELETS};
+use crate::node::Node;
 use crate::step::Poll;
-use crate::{certificates, services, system};
-
-/// The kubelet keeps and renews these. Each holds a certificate and its key.
-pub const CLIENT_CERTIFICATE: &str = "/var/lib/kubelet/pki/kubelet-client-current.pem";
-const SERVING_CERTIFICATE: &str = "/var/lib/kubelet/pki/kubelet-server-current.pem";
-pub const CERTIFICATES: [&str; 2] = [CLIENT_CERTIFICATE, SERVING_CERTIFICATE];
+use crate::{services, system};
 
 /// Less than any error of a time zone, and more than an unsynchronised clock's drift.
 const MAX_CLOCK_DIFFERENCE: Duration = Duration::minutes(20);
@@ -68,14 +64,14 @@ fn agreement(ahead: Duration) -> Poll<()> {
 /// If the whole cluster's clocks were fast, what it signed then is not valid yet. The kubelet
 /// notices only a certificate that has expired, and so is made to ask again.
 pub fn replace_premature_certificates(node: &Node) -> Result<()> {
-    let Ok(file) = std::fs::metadata(CLIENT_CERTIFICATE) else { return Ok(()) };
+    let Ok(file) = std::fs::metadata(KUBELET_CLIENT) else { return Ok(()) };
     let written = OffsetDateTime::from(file.modified()?);
     let is_premature = |now| written > now + MAX_CLOCK_DIFFERENCE;
     let api = || Api::new(Server::Any.url(node), node.config.role.ca(), Credentials::None);
     if is_premature(OffsetDateTime::now_utc()) && is_premature(api()?.time()?) {
         eprintln!("the kubelet's certificates are from the future, so it asks for new ones");
         services::stop(Component::Kubelet)?;
-        CERTIFICATES.into_iter().try_for_each(system::remove)?;
+        KUBELETS.into_iter().try_for_each(system::remove)?;
         services::start(&[Component::Kubelet])?;
         services::restart_if_running(&[Component::KubeProxy])?;
     }
@@ -85,7 +81,7 @@ pub fn replace_premature_certificates(node: &Node) -> Result<()> {
 /// Also removes what a power cut left empty, which the kubelet would refuse to start with, and
 /// what ended while the node was off.
 pub fn has_certificate() -> Result<bool> {
-    for path in CERTIFICATES {
+    for path in KUBELETS {
         let is_whole = |pem: Vec<u8>| pem.trim_ascii_end().ends_with(b"PRIVATE KEY-----");
         let has_ended =
             certificates::end_of(path).is_some_and(|end| end < OffsetDateTime::now_utc());
@@ -93,11 +89,11 @@ pub fn has_certificate() -> Result<bool> {
             fs_err::remove_file(path)?;
         }
     }
-    Ok(Path::new(CLIENT_CERTIFICATE).try_exists()?)
+    Ok(Path::new(KUBELET_CLIENT).try_exists()?)
 }
 
 pub fn is_serving() -> Poll<()> {
-    if Path::new(SERVING_CERTIFICATE).exists() {
+    if Path::new(KUBELET_SERVER).exists() {
         return Poll::Ready(());
     }
     Poll::Pending("the kubelet's serving certificate: see `kubectl get csr`".into())

@@ -78,19 +78,28 @@ pub fn note_spares_images(names: &[String]) -> Result<()> {
 /// Pulls the baked images that the spare slot lacks, since pods name them until an upgrade has ended.
 pub fn keep_outgoing_images(images: &BakedImages) -> Result<()> {
     let (own, spare) = (images.names(), system::load::<Vec<String>>(SPARE_BAKED).ok().flatten());
-    for name in own.iter().filter(|name| spare.as_ref().is_some_and(|it| !it.contains(name))) {
-        let tag = name
-            .split_once('@')
-            .map(|(tag, _)| tag)
-            .filter(|it| it.rsplit('/').next().is_some_and(|last| last.contains(':')));
-        let pull =
-            ["--namespace=k8s.io", "images", "pull", "--hosts-dir", HOSTS, tag.unwrap_or(name)];
-        // The other image may be what this node needs in order to work again.
-        if let Err(error) = system::run("ctr", &pull) {
+    let is_outgoing = |name: &String| spare.as_ref().is_some_and(|it| !it.contains(name));
+    let outgoing = own.iter().zip(images.tags()).filter(|(name, _)| is_outgoing(name));
+    for name in outgoing.flat_map(|(_, (tagged, digest))| names_in_containerd(tagged, digest)) {
+        let pull = |options: &[&str]| {
+            let command = ["--namespace=k8s.io", "images", "pull", "--hosts-dir", HOSTS];
+            system::run("ctr", &[&command[..], options, &[&name]].concat())
+        };
+        // containerd 2 would ask for other platforms' manifests. 1.7 does not, and lacks the option.
+        if let Err(error) = pull(&["--skip-metadata"]).or_else(|_| pull(&[])) {
+            // The other image may be what this node needs in order to work again.
             eprintln!("cannot keep {name}: {error:#}");
         }
     }
     note_spares_images(&own)
+}
+
+/// A pod's `REPOSITORY:TAG@DIGEST` is looked up without its tag.
+fn names_in_containerd(name: &str, digest: &str) -> Vec<String> {
+    match name.rsplit_once(':').filter(|(_, tag)| !tag.contains('/')) {
+        Some((repository, _)) => vec![name.into(), format!("{repository}@{digest}")],
+        None => vec![format!("{name}@{digest}")],
+    }
 }
 
 /// A kubelet that is stopped leaves them running.

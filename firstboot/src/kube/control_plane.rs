@@ -2,17 +2,17 @@
 
 use anyhow::Result;
 use base64::prelude::{BASE64_STANDARD, Engine};
-use kimg_firstboot::config::{API_PORT, Component, Secrets, Settings, Span};
+use kimg_firstboot::config::{API_PORT, Component, Secrets, Settings, Span, Store};
 use kimg_firstboot::kubeconfig::ADMINS;
 use kimg_firstboot::pki::{Key, Subject};
-use kimg_firstboot::standing::Store;
 use serde_json::json;
 use time::Duration;
 
 use super::{Server, kubeconfig, plan_client};
 use crate::etcd;
+use crate::node::{Ca, Node, PKI};
 use crate::plan::Content::{Private, Public};
-use crate::plan::{Ca, CommandLine, Node, PKI, Plan};
+use crate::plan::{CommandLine, Plan};
 use crate::system::{self, PRIVATE};
 
 const FRONT_PROXY_CLIENT: &str = "front-proxy-client";

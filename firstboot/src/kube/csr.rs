@@ -142,4 +142,19 @@ pub mod tests {
         };
         assert_eq!(parse(with_uri), None);
     }
+
+    #[test]
+    fn fuzzing_finds_only_names_that_are_in_the_request() {
+        let pem = BASE64_STANDARD.decode(encoded("w1", &["w1", "192.0.2.7"], |_| {})).unwrap();
+        kimg_fuzz::bytes(&[CertificateSigningRequestDer::from_pem_slice(&pem).unwrap()], |der| {
+            let (label, body) = ("CERTIFICATE REQUEST-----", BASE64_STANDARD.encode(der));
+            let pem = format!("-----BEGIN {label}\n{body}\n-----END {label}\n");
+            let Some(request) = NodeRequest::parse(&BASE64_STANDARD.encode(pem)) else {
+                return false;
+            };
+            let user = format!("system:node:{}", request.node);
+            assert!(der.windows(user.len()).any(|it| it == user.as_bytes()));
+            true
+        });
+    }
 }

@@ -1,6 +1,5 @@
 //! Kubernetes: how its components are set up, and what the agent asks of its API.
 
-pub mod api;
 pub mod approval;
 pub mod balancer;
 pub mod bootstrap;
@@ -15,12 +14,15 @@ pub mod worker;
 use std::time::Duration;
 
 use anyhow::Result;
+use kimg_firstboot::config::{API_PORT, Invitation, Secrets};
 use kimg_firstboot::kubeconfig::Kubeconfig;
 use kimg_firstboot::pki::Subject;
 use serde::de::DeserializeOwned;
 
-use self::api::{Api, Credentials, Objects};
-use crate::plan::{Ca, Content, Node, Plan};
+use crate::api::{Api, Credentials, Objects};
+use crate::certificates::KUBELET_CLIENT;
+use crate::node::{Ca, Node};
+use crate::plan::{Content, Plan};
 
 /// Which API server a client on this node talks to.
 #[derive(Clone, Copy)]
@@ -34,9 +36,24 @@ impl Server {
     fn url(self, node: &Node) -> String {
         match self {
             Self::Any if !node.is_alone() => format!("https://{}", balancer::ADDRESS),
-            _ => "https://127.0.0.1:6443".into(),
+            _ => format!("https://127.0.0.1:{API_PORT}"),
         }
     }
+}
+
+pub fn plan_control_plane(node: &Node, secrets: &Secrets) -> Plan {
+    let mut plan = Plan::default();
+    control_plane::plan(&mut plan, node, secrets);
+    worker::plan_own_certificates(&mut plan, node);
+    worker::plan(&mut plan, node);
+    plan
+}
+
+pub fn plan_worker(node: &Node, invitation: &Invitation) -> Plan {
+    let mut plan = Plan::default();
+    worker::plan_bootstrap(&mut plan, node, invitation);
+    worker::plan(&mut plan, node);
+    plan
 }
 
 /// The agent's own client. On a worker it has the kubelet's rights, and fails until that has any.
@@ -47,15 +64,13 @@ pub fn connect(node: &Node) -> Result<Api> {
             let agent = node.own_identity(Ca::Kubernetes, &agent)?;
             (Server::Own, Credentials::of(&agent))
         }
-        None => {
-            (Server::Any, Credentials::Pem(fs_err::read_to_string(bootstrap::CLIENT_CERTIFICATE)?))
-        }
+        None => (Server::Any, Credentials::Pem(fs_err::read_to_string(KUBELET_CLIENT)?)),
     };
     Api::new(server.url(node), node.config.role.ca(), credentials)
 }
 
 /// Shows `react` the objects at `path` whenever they change, and again soon if it fails.
-pub fn follow<T: DeserializeOwned + PartialEq>(
+pub fn follow<T: DeserializeOwned + PartialEq + Send + 'static>(
     node: &Node,
     path: &str,
     mut react: impl FnMut(&Api, &Objects<T>) -> Result<()>,

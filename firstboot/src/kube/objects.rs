@@ -6,9 +6,9 @@ use serde::Deserialize;
 use serde::de::IgnoredAny;
 use serde_json::{Value, json};
 
-use super::api::Api;
 use super::nodes::{self, NodeObject};
-use crate::plan::Node;
+use crate::api::Api;
+use crate::node::Node;
 use crate::step::Poll;
 
 const ACCESS: &str = "/usr/lib/kimg/manifests/access.yaml";
@@ -39,7 +39,11 @@ pub fn register(api: &Api, node: &Node) -> Result<NodeObject> {
         // The kubelet sets taints only on a Node that it registers itself.
         let taints = node.config.pool().map(|pool| &pool.taints);
         let spec = json!({ "podCIDR": subnets.first(), "podCIDRs": subnets, "taints": taints });
-        api.create(nodes::PATH, &object(spec))?;
+        let mut new = object(spec);
+        // kube-router peers with a new Node at once only if it has an address from the start.
+        let internal = |address| json!({ "type": "InternalIP", "address": address });
+        new["status"]["addresses"] = node.link.addresses().map(internal).collect();
+        api.create(nodes::PATH, &new)?;
     }
     // The same goes for this, which can never change once it is set.
     let provider_id = known.get(node.name.as_str()).and_then(NodeObject::provider_id);

@@ -6,10 +6,11 @@ use kimg_firstboot::config::{Component, Invitation};
 use kimg_firstboot::pki::Subject;
 use serde_json::json;
 
-use super::bootstrap::CLIENT_CERTIFICATE;
 use super::{Server, containerd, kubeconfig, plan_client};
+use crate::certificates::KUBELET_CLIENT;
+use crate::node::{Ca, Node};
 use crate::plan::Content::{Private, Public, Template};
-use crate::plan::{Ca, Node, Plan};
+use crate::plan::Plan;
 
 const CREDENTIAL_PROVIDERS: &str = "/usr/lib/kimg/credential-providers.yaml";
 const KUBELET_DROP_INS: &str = "/etc/kubernetes/kubelet.conf.d";
@@ -37,7 +38,7 @@ pub fn plan_own_certificates(plan: &mut Plan, node: &Node) {
 pub fn plan_bootstrap(plan: &mut Plan, node: &Node, invitation: &Invitation) {
     plan.file(Ca::Kubernetes.files().certificate, Public(invitation.ca.pem().into()));
     let kubeconfig = kubeconfig(node, Server::Any);
-    let proxy = kubeconfig.referring("kube-proxy", CLIENT_CERTIFICATE, CLIENT_CERTIFICATE);
+    let proxy = kubeconfig.referring("kube-proxy", KUBELET_CLIENT, KUBELET_CLIENT);
     plan.file("/etc/kubernetes/kube-proxy.conf", Private(proxy));
     let bootstrap = Private(kubeconfig.with_token("joining", &invitation.join_token));
     let bootstrap = plan.file("/etc/kubernetes/bootstrap-kubelet.conf", bootstrap);

@@ -179,6 +179,7 @@ fn platform_called(name: &str) -> Result<Option<Platform>> {
 }
 
 fn place_at(seed: &str) -> Result<Place> {
+    ensure!(!seed.contains("__dmi."), "`s=` takes no `__dmi.` variables: write the value out");
     if seed.starts_with("http://") || seed.starts_with("https://") {
         return Ok(Place::Url(seed.into()));
     }
@@ -241,6 +242,18 @@ mod tests {
         assert_eq!(
             (source.hostname.unwrap(), source.instance_id.unwrap()),
             ("one".into(), "i-1".into())
+        );
+    }
+
+    #[test]
+    fn fuzzing_the_command_line() {
+        kimg_fuzz::text(
+            &["quiet 'ci.ds=nocloud;s=file:///a/%s;h=b;i=c' ds=ec2;s=http://a.test"],
+            |text| {
+                let clues =
+                    Clues { command_line: text.into(), uuid: text.into(), ..Clues::default() };
+                clues.datasource(|_| false).is_ok()
+            },
         );
     }
 }

@@ -1,7 +1,6 @@
 //! Finds the machine's metadata, and reads it as plain data.
 
 mod detect;
-pub mod http;
 mod platforms;
 mod reports;
 mod shell;
@@ -16,11 +15,10 @@ use anyhow::{Context, Result, bail};
 use kimg_firstboot::config::network::Network;
 use kimg_firstboot::config::user_data::{Surroundings, UserData};
 use kimg_firstboot::config::yaml::member;
-use kimg_firstboot::config::{CloudConfigText, DnsName, NodeConfig, Refusal};
+use kimg_firstboot::config::{CloudConfigText, DnsName, NodeConfig, Refusal, is_label_word};
 use kimg_firstboot::pki::random;
 use serde_json::{Value, json};
 
-use crate::host;
 use crate::step::Step;
 use detect::{Clues, Datasource, Place};
 pub use detect::{INSTALLED_SETTING, Platform};
@@ -38,16 +36,19 @@ pub struct Metadata {
     place: Place,
 }
 
+/// Called only if an `#include` needs the network before the rest can be read.
+type Connect = fn(&Network) -> Result<()>;
+
 /// A node that `is_settled` in a cluster goes by its saved copy alone: a pod could have put a
 /// seed's label on a volume since. Any other asks again, so that a mistake can be corrected.
-pub fn obtain(step: &Step, is_settled: bool) -> Result<Metadata> {
+pub fn obtain(step: &Step, is_settled: bool, connect: Connect) -> Result<Metadata> {
     let metadata = match Answers::load()? {
         Some(saved) if is_settled => recall(saved)?,
-        Some(saved) => ask(step, true).or_else(|error| {
+        Some(saved) => ask(step, true, connect).or_else(|error| {
             step.note(&format!("going by the metadata of the last boot, since {error:#}"));
             recall(saved)
         })?,
-        None => ask(step, false).inspect_err(|_| shell::open(step))?,
+        None => ask(step, false, connect).inspect_err(|_| shell::open(step))?,
     };
     shell::close()?;
     step.note(&format!("this is instance {} on {}", metadata.instance.id, metadata.platform));
@@ -64,10 +65,10 @@ pub fn setting_for_disk(wipe: Option<&str>) -> Option<(&'static str, String)> {
     (!clues.setting().is_empty()).then_some((INSTALLED_SETTING, setting))
 }
 
-fn ask(step: &Step, has_copy: bool) -> Result<Metadata> {
+fn ask(step: &Step, has_copy: bool, connect: Connect) -> Result<Metadata> {
     let mut live = Live::open(step, has_copy)?;
     let datasource = live.answers.datasource.clone();
-    let metadata = Metadata::read(&datasource, &mut live, None, host::network::apply);
+    let metadata = Metadata::read(&datasource, &mut live, None, connect);
     let metadata = metadata.context("the metadata cannot be used, so nothing was changed")?;
     live.answers.save()?;
     Ok(Metadata { service: live.answers.addresses, ..metadata })
@@ -79,12 +80,11 @@ fn recall(mut saved: Answers) -> Result<Metadata> {
 }
 
 impl Metadata {
-    /// `connect` is called only if an `#include` needs the network before the rest can be read.
     fn read(
         datasource: &Datasource,
         source: &mut dyn Source,
         newer: Option<Vec<CloudConfigText>>,
-        connect: fn(&Network) -> Result<()>,
+        connect: Connect,
     ) -> Result<Self> {
         let offer = platforms::read(datasource, source)?;
         let (platform, mut instance) = (datasource.platform, offer.instance);
@@ -135,11 +135,6 @@ impl Metadata {
     /// The well-known labels, less any whose value Kubernetes would refuse.
     pub fn labels(&self) -> BTreeMap<&'static str, String> {
         let Instance { region, zone, machine_type, .. } = &self.instance;
-        let is_valid = |value: &String| {
-            let is_edge = |c: char| c.is_ascii_alphanumeric();
-            let has_edges = value.starts_with(is_edge) && value.ends_with(is_edge);
-            has_edges && value.len() <= 63 && value.chars().all(|c| is_edge(c) || "._-".contains(c))
-        };
         let labels = [
             ("topology.kubernetes.io/region", region),
             ("topology.kubernetes.io/zone", zone),
@@ -147,7 +142,7 @@ impl Metadata {
         ];
         labels
             .into_iter()
-            .filter_map(|(key, it)| Some((key, it.clone().filter(is_valid)?)))
+            .filter_map(|(key, it)| Some((key, it.clone().filter(|it| is_label_word(it))?)))
             .collect()
     }
 
@@ -176,7 +171,7 @@ struct Machine<'a> {
     variables: Value,
     /// Until it is connected.
     network: Option<&'a Network>,
-    connect: fn(&Network) -> Result<()>,
+    connect: Connect,
 }
 
 impl Surroundings for Machine<'_> {

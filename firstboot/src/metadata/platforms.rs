@@ -119,7 +119,8 @@ fn ec2(source: &mut dyn Source) -> Result<Offer> {
     let (id, names) = (require("instance-id")?, require("local-hostname")?);
     let (zone, region) = (require("placement/availability-zone")?, require("placement/region")?);
     // A VPC's own DHCP options change the domain here, or list several, but not the private DNS name.
-    let hostname: DnsName = names.split(' ').next().unwrap_or_default().parse()?;
+    let up_to = |ends: &[char]| names.split(ends).next().unwrap_or_default().parse::<DnsName>();
+    let hostname = up_to(&[' ']).or_else(|_| up_to(&['.']))?;
     let domain = if region == "us-east-1" { "ec2".into() } else { format!("{region}.compute") };
     let node_name = format!("{}.{domain}.internal", hostname.first_label()).parse()?;
 

@@ -2,7 +2,7 @@
 
 use std::sync::mpsc;
 
-use super::http::Url;
+use crate::http::Url;
 use crate::step;
 
 pub fn send_to(url: Url) {

@@ -14,8 +14,8 @@ use kimg_firstboot::layout::{CLAIM_HEADER, PROGRESS_FILE};
 use serde::{Deserialize, Serialize};
 
 use super::detect::{Clues, Datasource, Place, Platform};
-use super::http::{Reply, Url};
 use super::{reports, shell};
+use crate::http::{Reply, Url};
 use crate::step::{Poll, Step};
 use crate::system::{self, PRIVATE};
 
@@ -135,6 +135,8 @@ impl<'a> Live<'a> {
         // A machine's seed is often published only after the machine has started.
         let is_awaited =
             platform == Platform::NoCloud && ["meta-data", "user-data"].contains(&name);
+        // A bucket forbids what it lacks, unless the caller may list it.
+        let may_be_hidden = platform == Platform::NoCloud && !is_awaited && claim.is_none();
         let awaited = |why: &str| Poll::Pending(format!("{name} from {} ({why})", url.host()));
         let content = self.waiter.until(|| {
             let reply = match platform {
@@ -147,6 +149,9 @@ impl<'a> Live<'a> {
                 Reply::Found(content) => Poll::Ready(Some(content)),
                 Reply::Absent if is_awaited => awaited("404 Not Found"),
                 Reply::Absent => Poll::Ready(None),
+                Reply::Unavailable(why) if may_be_hidden && why.starts_with("403") => {
+                    Poll::Ready(None)
+                }
                 Reply::Unavailable(why) => awaited(&why),
             })
         })?;
@@ -210,6 +215,9 @@ impl Source for Live<'_> {
 fn url_of(base: &str, name: &str) -> Result<Url> {
     if base.contains("%s") {
         return Url::parse(&base.replace("%s", name));
+    }
+    if base.contains('?') {
+        return Url::parse(&format!("{base}{name}"));
     }
     Url::parse(&format!("{}/{name}", base.trim_end_matches('/')))
 }

@@ -2,6 +2,10 @@ use super::detect::Place;
 use super::*;
 
 fn read(platform: Platform, files: &[(&str, &str)]) -> Metadata {
+    attempt(platform, files).unwrap()
+}
+
+fn attempt(platform: Platform, files: &[(&str, &str)]) -> Result<Metadata> {
     let place = Place::Url("http://169.254.169.254".into());
     let mut answers = Answers::new(Datasource {
         platform,
@@ -12,7 +16,7 @@ fn read(platform: Platform, files: &[(&str, &str)]) -> Metadata {
         claim: None,
     });
     files.iter().for_each(|(name, content)| answers.record(name, content.as_bytes()));
-    recall(answers).unwrap()
+    recall(answers)
 }
 
 fn name(metadata: &Metadata) -> String {
@@ -49,7 +53,7 @@ fn on_ec2_the_node_has_its_private_dns_name() {
             Platform::Ec2,
             &[
                 ("latest/meta-data/instance-id", "i-1"),
-                ("latest/meta-data/local-hostname", "ip-10-0-0-5.corp.example other.example"),
+                ("latest/meta-data/local-hostname", "ip-10-0-0-5.my_corp.example. other.example"),
                 ("latest/meta-data/placement/region", region),
                 ("latest/meta-data/placement/availability-zone", "z-1a"),
             ],
@@ -101,4 +105,26 @@ fn a_config_drive_gives_keys_variables_and_only_valid_labels() {
     assert_eq!(keys(&metadata), ["ssh-ed25519 AAAA"]);
     assert_eq!(metadata.instance.provider_id.as_deref(), Some("openstack:///u-1"));
     assert!(metadata.labels().is_empty());
+}
+
+#[test]
+fn fuzzing_each_platforms_answers() {
+    let samples = [
+        "nocloud\nmeta-data|{ instance-id: 7, local-hostname: a.b, public-keys: [k] }\nuser-data|",
+        r#"openstack
+openstack/latest/meta_data.json|{"uuid": "u", "hostname": "a.b", "public_keys": {"a": "k"}}"#,
+        "ec2\nlatest/meta-data/instance-id|i-1\nlatest/meta-data/local-hostname|ip-10-0-0-5.a b\n\
+         latest/meta-data/placement/region|a\nlatest/meta-data/placement/availability-zone|a-1",
+        "gce\n@instance/id|7\n@instance/name|a\n@instance/hostname|a.b\n@instance/zone|a/b/c-d-e\n\
+         @instance/machine-type|a/b\n@project/project-id|a\n@instance/attributes/ssh-keys|debian:k",
+    ];
+    kimg_fuzz::text(&samples, |text| {
+        let text = text.replace('@', "computeMetadata/v1/");
+        let Ok(platform) = serde_json::from_value(text.lines().next().into()) else { return false };
+        let files = Vec::from_iter(text.lines().filter_map(|line| line.split_once('|')));
+        let Ok(metadata) = attempt(platform, &files) else { return false };
+        // They are joined on the kubelet's command line.
+        assert!(metadata.labels().values().all(|value| !value.contains([',', '=', ' '])));
+        true
+    });
 }

@@ -8,11 +8,11 @@ use serde_json::Value;
 use time::OffsetDateTime;
 
 use crate::addon::State;
-use crate::config::{Component, DnsName, Edition, Host, Span};
+use crate::config::{Component, DnsName, Edition, Host, Span, Store};
 use crate::image::delta::Piece;
 use crate::image::{Image, ImageId, Update};
 use crate::pki::Certificate;
-use crate::standing::{Nonce, Standing, Store};
+use crate::standing::{Nonce, Standing};
 
 #[derive(Debug, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
@@ -144,11 +144,14 @@ pub struct Status {
     /// What the node waits for or has failed at. A healthy one has nothing here.
     pub trouble: Option<String>,
     pub is_retired: bool,
+    /// Whether, being retired, it runs no pod any more.
+    #[serde(default)]
+    pub has_stopped: bool,
     /// What its metadata asked for in vain.
     pub refusals: Vec<String>,
     /// The image's files that local writes hid, as of this boot.
     pub overridden: Vec<String>,
-    /// The cluster's nodes, as this one last saw them in the API.
+    /// From a control plane: the cluster's nodes, as it last saw them in the API.
     pub nodes: Vec<KnownNode>,
     pub revision: u32,
     /// The digests of its settings, and of its keys or token. An edition on trial has none.

@@ -19,8 +19,8 @@ use kimg_firstboot::remote::{Attempt, Slots};
 use serde::{Deserialize, Serialize};
 
 use self::esp::Esp;
+use crate::host;
 use crate::system::{self, PRIVATE};
-use crate::{boot, host};
 
 const LEDGER: &str = "/var/lib/kimg/slots.json";
 
@@ -79,7 +79,7 @@ fn spare_slot() -> &'static str {
 
 /// A container that `kimg run` did not start is not told, and has an id of zeros.
 fn running_id() -> Result<ImageId> {
-    boot::kernel_argument(ImageId::ARGUMENT).map_or(Ok(ImageId([0; 6])), |id| id.parse())
+    system::kernel_argument(ImageId::ARGUMENT).map_or(Ok(ImageId([0; 6])), |id| id.parse())
 }
 
 pub fn running() -> Result<Image> {

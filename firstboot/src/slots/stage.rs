@@ -10,11 +10,11 @@ use kimg_firstboot::image::Update;
 use kimg_firstboot::image::delta::{Mark, Piece, mark};
 use kimg_firstboot::image::verity::{self, Hash, Verity};
 use kimg_firstboot::layout::BLOCK;
-use ring::digest::{SHA256, digest};
+use kimg_firstboot::sha256;
 
 use super::esp::Esp;
 use super::{CHANGING, Ledger, RUNNING, running_id, spare_slot, trial};
-use crate::{boot, system};
+use crate::system;
 
 /// How many blocks are moved at once.
 const BATCH: u64 = 256;
@@ -32,7 +32,7 @@ impl Holdings {
             return Ok(None);
         }
         let uki = fs_err::read(Esp::open()?.folder().join(running_id()?.uki_path()))?;
-        let verity = boot::kernel_argument(Verity::ARGUMENT)?.parse()?;
+        let verity = system::kernel_argument(Verity::ARGUMENT)?.parse()?;
         Ok(Some(Self { slot: File::open(RUNNING)?, verity, uki }))
     }
 
@@ -93,7 +93,7 @@ pub fn stage(update: &Update, pieces: &[Piece], sent: &mut dyn Read) -> Result<(
         }
     }
     let differs = "what was staged is not that image, so nothing will boot it";
-    ensure!(hashes.len() > 1 && digest(&SHA256, &uki).as_ref() == update.uki_sha256, differs);
+    ensure!(hashes.len() > 1 && sha256(&uki) == update.uki_sha256, differs);
     let (verity, tree) = Verity::over(update.verity.salt, hashes);
     ensure!(verity == update.verity, differs);
 

@@ -1,6 +1,5 @@
 //! Ends a trial that takes too long. It runs beside systemd, since that and the agent may be at fault.
 
-use std::path::Path;
 use std::process::{Command, Stdio};
 use std::thread::sleep;
 use std::time::{Duration, Instant};
@@ -10,17 +9,14 @@ use kimg_firstboot::layout::AGENT;
 use nix::sys::reboot::{RebootMode, reboot};
 
 use super::trial;
+use crate::efi::Variable;
 use crate::step;
 use crate::system::{self, PRIVATE};
 
 const FAILED_BOOT: &str = "/var/lib/kimg/failed-boot.log";
 
-/// systemd-boot sets this when it starts an entry that has tries.
-const COUNTED: &str =
-    "/sys/firmware/efi/efivars/LoaderBootCountPath-4a67b082-0a4c-41cf-b6c7-440b29bb8c4f";
 /// Why a trial failed before it had a disk to write to.
-const LAST_WORDS: &str =
-    "/sys/firmware/efi/efivars/KimgFailure-6b696d67-7661-4172-8d1e-5b0c7a3f9e03";
+const LAST_WORDS: &str = "KimgFailure";
 
 /// For init, once the state is mounted.
 pub fn start_if_on_trial() -> Result<()> {
@@ -55,11 +51,10 @@ pub fn run() -> ! {
 
 /// For an init that cannot go on. It returns unless this boot is a trial.
 pub fn give_up_if_on_trial() {
-    if Path::new(COUNTED).exists() {
-        const LASTING: [u8; 4] = 7u32.to_le_bytes();
+    // systemd-boot sets this when it starts an entry that has tries.
+    if Variable::of_loader("LoaderBootCountPath").exists() {
         let why = step::unfinished().unwrap_or_default();
-        let _the_console_has_it_too =
-            std::fs::write(LAST_WORDS, [&LASTING, why.as_bytes()].concat());
+        let _the_console_has_it_too = Variable::of_kimg(LAST_WORDS).write(why.as_bytes());
         sleep(Duration::from_secs(5));
         reboot_now()
     }
@@ -71,10 +66,10 @@ fn reboot_now() -> ! {
 }
 
 pub(super) fn collect_last_words() -> Result<()> {
-    if let Some(variable) = system::read_if_present(LAST_WORDS)? {
-        system::write_durably(FAILED_BOOT, variable.get(4..).unwrap_or_default(), PRIVATE)?;
-        system::run("chattr", &["-i", LAST_WORDS])?;
-        system::remove(LAST_WORDS)?;
+    let variable = Variable::of_kimg(LAST_WORDS);
+    if let Some(words) = variable.read()? {
+        system::write_durably(FAILED_BOOT, words, PRIVATE)?;
+        variable.remove()?;
     }
     Ok(())
 }

@@ -8,21 +8,19 @@ use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
 use kimg_firstboot::config::{Edition, Host, RoleName, Settings};
+use kimg_firstboot::progress::printable;
 
 use super::agents::Agents;
 use super::roll::{self, UPWARDS};
 use super::session::Session;
 use super::survey::{self, Member};
-use super::{addons, configure, node_config, printable, quorum};
+use super::{addons, configure, node_config, quorum};
 use crate::problem::Problem;
 use crate::progress;
 
 pub fn run(session: &Session, file: &Path, args: &configure::Args) -> Result<()> {
     let agents = session.agents;
-    ensure!(
-        agents.is_heard,
-        Problem::new("no control plane answers").hint("see `kimg cluster status`")
-    );
+    ensure!(agents.is_heard, survey::silence());
     let (old, members) = (&agents.current, survey::of_all(agents, &[]));
     let mut new = edition_of(agents, old)?;
     let (mut lines, is_same) = (difference::lines(&old.settings, &new.settings)?, new == *old);
@@ -61,13 +59,7 @@ pub fn run(session: &Session, file: &Path, args: &configure::Args) -> Result<()>
     mark()?;
     configure::publish(session, &new)?;
 
-    let members = survey::of_all(agents, &[]);
-    // A seat with no Node and no member is one that has yet to be filled.
-    let voters = quorum::voters(&members);
-    roll::check_end(&members, |it| match &it.status {
-        Ok(_) => configure::lacking(it, &new).map(|_| "it lacks the change".into()),
-        Err(_) => it.trouble().filter(|_| it.node.is_some() || voters.contains(&it.host)),
-    })?;
+    configure::check_end(session, &roll::UPWARDS, &new)?;
     addons.await_recovery(session)?;
     progress::note(format_args!("every node has revision {}", new.settings.revision));
     Ok(())

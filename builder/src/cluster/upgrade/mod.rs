@@ -9,6 +9,7 @@ use std::sync::atomic::Ordering;
 use anyhow::{Context, Result, bail, ensure};
 use kimg_firstboot::config::RoleName;
 use kimg_firstboot::image::Image;
+use kimg_firstboot::progress::printable;
 use kimg_firstboot::remote::{Attempt, Status};
 use serde::Serialize;
 
@@ -167,17 +168,10 @@ impl<'a> Upgrade<'a> {
     fn describe(&self, due: &[&Member]) -> String {
         let line = |member: &&Member| {
             let status = member.status.as_ref().ok()?;
-            Some(format!(
-                "\n  {member}: {} -> {}",
-                status.slots.running,
-                self.target(member, status)?
-            ))
+            Some(format!("{member}: {} -> {}", status.slots.running, self.target(member, status)?))
         };
-        let lines: String = due.iter().filter_map(line).collect();
-        format!(
-            "drain and reboot, in this order:{}",
-            lines.replace(|c: char| c.is_control() && c != '\n', " ")
-        )
+        let lines = due.iter().filter_map(line).map(|line| format!("\n  {}", printable(&line)));
+        format!("drain and reboot, in this order:{}", String::from_iter(lines))
     }
 
     /// A node that runs from memory gets whatever it netboots.

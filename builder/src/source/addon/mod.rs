@@ -8,10 +8,10 @@ use std::sync::OnceLock;
 use anyhow::{Context, Result, ensure};
 
 use self::helm::Helm;
-use super::{Locking, Sources};
+use super::Sources;
 use crate::addon::Objects;
 use crate::digest::Digest;
-use crate::lock::{self, Lock};
+use crate::lock::{self, Lock, Locking};
 use crate::problem::Problem;
 use crate::recipe::{Addon, AddonSource, Image, ImageBody, Located, Origin};
 use crate::unpack::local;

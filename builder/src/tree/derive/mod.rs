@@ -7,6 +7,8 @@ mod accounts;
 mod alternatives;
 mod certificates;
 mod dpkg;
+#[cfg(test)]
+mod fuzz;
 mod kmod_index;
 pub mod libraries;
 mod modules;

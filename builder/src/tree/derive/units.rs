@@ -10,7 +10,8 @@ use crate::problem::{Problem, nearest};
 use crate::recipe::{Located, Services, UnitState};
 use crate::tree::{Inode, Supplier, SupplierKind, Tree};
 
-pub const MASK: &str = "/dev/null";
+const MAX_ALSO: usize = 1000;
+const MASK: &str = "/dev/null";
 
 #[derive(Clone, Copy)]
 pub enum Scope {
@@ -85,6 +86,8 @@ fn links(tree: &Tree, scope: Scope, name: &str) -> Result<Vec<(String, ImagePath
     let (mut names, mut done, mut links) = (vec![name.to_owned()], 0, Vec::new());
     while let Some(name) = names.get(done).cloned() {
         done += 1;
+        // A template can ask for ever longer instances of itself.
+        ensure!(done <= MAX_ALSO, "`Also` leads from {} to over {MAX_ALSO} units", names[0]);
         let Some(unit) = Unit::load(tree, scope, &name)? else { continue };
         let own_name = if name.contains('@') { &name } else { unit.path.name() };
         let instance = match unit.values("DefaultInstance").last() {
@@ -105,6 +108,11 @@ fn links(tree: &Tree, scope: Scope, name: &str) -> Result<Vec<(String, ImagePath
             unit.words("Alias").map(|it| (format!("{folder}/{}", fill(it)), unit.path.clone())),
         );
         for also in unit.words("Also").map(fill) {
+            ensure!(
+                also.len() <= 255,
+                "`Also` leads from {} to a name of over 255 bytes",
+                names[0]
+            );
             if !names.contains(&also) {
                 names.push(also);
             }

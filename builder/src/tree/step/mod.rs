@@ -13,10 +13,10 @@ use super::export::Fidelity;
 use super::{Inode, Supplier, SupplierKind, Tree, layer, tar};
 use crate::digest::Digest;
 use crate::lock;
+use crate::lock::Locking;
 use crate::problem::{Place, Problem};
 use crate::progress;
 use crate::recipe::Recipe;
-use crate::source::Locking;
 use crate::store::{Store, upkeep};
 use crate::unpack::{Input, Packaging};
 

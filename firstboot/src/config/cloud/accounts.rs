@@ -181,7 +181,7 @@ impl FromField for User {
         let plain = field.take::<Option<Line>>("plain_text_passwd")?;
         let is_hashed = hashed.is_some();
         let sudo = field.get("sudo");
-        let has_no_rules = sudo.read::<bool>().is_ok_and(|on| !on);
+        let has_no_rules = sudo.read_if_it_is() == Some(false);
         Ok(Self {
             name: field.take("name")?,
             uid: field.take("uid")?,

@@ -6,7 +6,7 @@ use anyhow::Result;
 use serde::Serialize;
 
 use super::{Hidden, Volume};
-use crate::config::user_data::gunzip;
+use crate::config::user_data::{MAX_UNPACKED, gunzip};
 use crate::config::yaml::{Field, FromField, Word, from_base64};
 use crate::layout::OVERLAID;
 
@@ -28,7 +28,7 @@ pub struct NodePath(String);
 
 impl NodePath {
     pub fn new(text: &str) -> Option<Self> {
-        let path: PathBuf = Path::new("/").join(text).components().collect();
+        let path: PathBuf = Path::new("/").join(text.trim()).components().collect();
         let is_plain =
             !text.contains('\0') && path.components().all(|it| it != Component::ParentDir);
         (is_plain && path.parent().is_some()).then(|| Self(path.to_string_lossy().into()))
@@ -52,9 +52,13 @@ impl FromField for NodePath {
 pub fn read(list: &Field, volumes: &[Volume]) -> Result<Vec<File>> {
     let writable = OVERLAID.into_iter().chain(["/var", "/run", "/tmp"]);
     let writable: Vec<_> = writable.chain(volumes.iter().map(|it| it.mount.as_str())).collect();
-    let mut files = Vec::new();
+    let (mut files, mut total) = (Vec::new(), 0);
     for item in list.items() {
         let file: File = item.read()?;
+        total += file.content.0.len();
+        if total > MAX_UNPACKED {
+            return Err(item.invalid("takes the files past 4 MiB: put large ones in the recipe"));
+        }
         if writable.iter().any(|folder| file.path.is_within(folder)) {
             files.push(file);
         } else {

@@ -120,7 +120,7 @@ pub struct Hidden(pub Vec<u8>);
 
 impl fmt::Debug for Hidden {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        write!(f, "sha256:{}", hex::encode(ring::digest::digest(&ring::digest::SHA256, &self.0)))
+        write!(f, "sha256:{}", hex::encode(crate::sha256(&self.0)))
     }
 }
 

@@ -10,6 +10,7 @@ use crate::config::yaml::{Field, FromField, Line, Word};
 
 /// The agent's own memory is below this, and is read before any volume is mounted.
 const AGENT_STATE: &str = "/var/lib/kimg";
+const MAX_VOLUMES: usize = 256;
 
 /// A line of fstab.
 #[derive(Clone, Debug, PartialEq, Serialize)]
@@ -100,6 +101,9 @@ pub enum FileSystem {
 pub fn volumes(list: &Field) -> Result<Vec<Volume>> {
     let mut volumes = Vec::<Volume>::new();
     for item in list.items() {
+        if volumes.len() == MAX_VOLUMES {
+            return Err(list.invalid(format!("has over {MAX_VOLUMES} entries")));
+        }
         let volume: Volume = item.read()?;
         let is_same_disk = |other: &Volume| {
             other.disk == volume.disk && !matches!(volume.disk, DiskChoice::Size(..))
@@ -150,10 +154,10 @@ impl FromField for Install {
 
 impl FromField for DiskChoice {
     fn from_field(field: &Field) -> Result<Self> {
-        let (wwn, size) = (field.get("wwn"), field.get("size"));
+        let [serial, wwn, size] = ["serial", "wwn", "size"].map(|key| field.get(key));
         let choices = [
             field.take::<Option<_>>("path")?.map(Self::Path),
-            field.take::<Option<_>>("serial")?.map(Self::Serial),
+            serial.is_given().then(|| read_serial(&serial)).transpose()?,
             wwn.is_given().then(|| read_wwn(&wwn)).transpose()?,
             size.is_given().then(|| size.text_as(SIZES, size_range)).transpose()?,
         ];
@@ -162,6 +166,14 @@ impl FromField for DiskChoice {
             Err(_) => Err(field.invalid("must have one of `path`, `serial`, `wwn` and `size`")),
         }
     }
+}
+
+/// Unquoted, `1234E5` or `0x1F` is a number to YAML, and its spelling is lost.
+fn read_serial(field: &Field) -> Result<DiskChoice> {
+    if field.value.is_number() {
+        return Err(field.invalid("must be in quotes"));
+    }
+    field.read().map(DiskChoice::Serial)
 }
 
 /// Unquoted, `0x5000…` is a number to YAML, and its digits are lost.

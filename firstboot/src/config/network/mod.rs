@@ -14,8 +14,10 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 use anyhow::{Result, ensure};
 use ipnet::IpNet;
 use serde::Serialize;
+use serde_json::json;
 
 use super::Refusal;
+use super::user_data::MAX_UNPACKED;
 use super::yaml::{Document, Field, FromField, Name, Word};
 pub use networkd::FILE_PREFIX;
 
@@ -95,13 +97,17 @@ impl FromField for Mac {
 impl Network {
     /// Tells the three formats apart by their keys. With no link in it, a machine keeps to DHCP.
     pub fn parse(bytes: &[u8]) -> Result<Self> {
+        ensure!(bytes.len() <= MAX_UNPACKED, "it is over 4 MiB");
         let document = Document::parse(bytes)?;
         let top = document.root();
         let root = Some(top.get("network")).filter(Field::is_given).unwrap_or(top);
         let mut network = Self::default();
         if root.get("links").is_given() {
             openstack::read(&root, &mut network)?;
-        } else if root.is_given() && root.get("config").value != "disabled" {
+        } else if root.is_given()
+            && *root.value != json!({})
+            && root.get("config").value != "disabled"
+        {
             match root.take::<u32>("version")? {
                 1 => v1::read(&root, &mut network)?,
                 2 => v2::read(&root, &mut network)?,
@@ -201,5 +207,5 @@ fn everywhere(family: IpAddr) -> IpNet {
 
 /// `ADDRESS/PREFIX`, or an address that stands for itself alone.
 fn network_or_host(field: &Field) -> Result<IpNet> {
-    field.read::<IpAddr>().map(IpNet::from).or_else(|_| field.read())
+    field.read_if_it_is::<IpAddr>().map_or_else(|| field.read(), |host| Ok(host.into()))
 }

@@ -107,9 +107,9 @@ fn value(field: &Field, form: Form) -> Result<String> {
         Form::Word => field.read::<Word>()?.to_string(),
         Form::Number => field.read::<u32>()?.to_string(),
         Form::Switch => field.read::<bool>()?.to_string(),
-        Form::Milliseconds => match field.read::<u32>() {
-            Ok(number) => format!("{number}ms"),
-            Err(_) => value(field, Form::Word)?,
+        Form::Milliseconds => match field.read_if_it_is::<u32>() {
+            Some(number) => format!("{number}ms"),
+            None => value(field, Form::Word)?,
         },
         Form::Addresses => {
             let addresses = field.read::<Vec<IpAddr>>()?;

@@ -55,6 +55,20 @@ fn mistakes_are_told_and_unknown_keys_named() {
     assert_eq!(names, ["`ethernets.a.dhpc4`", "`wifis`"]);
 }
 
+#[test]
+fn what_cloud_init_takes_is_taken_unless_it_selects_nothing() {
+    let parse = |text: &str| Network::parse(text.as_bytes());
+    assert!(parse("{}").unwrap().is_empty());
+    let subnet = "{type: static, address: 192.0.2.5/255.255.255.0}";
+    let masked =
+        format!("{{version: 1, config: [{{type: physical, name: a, subnets: [{subnet}]}}]}}");
+    assert!(
+        String::from_iter(parse(&masked).unwrap().networkd_files().into_values()).contains("5/24")
+    );
+    let unset = parse("{version: 2, ethernets: {a: {match: {macaddress: }}}}");
+    assert!(unset.unwrap_err().to_string().contains("names no interface"));
+}
+
 proptest! {
     #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), ..Default::default() })]
 

@@ -118,15 +118,19 @@ fn route(item: &Field) -> Result<Route> {
 
 /// An address whose prefix is written after it, or beside it as a length or a mask.
 fn with_prefix(table: &Field, address: &Field) -> Result<IpNet> {
+    let masked = |address, mask: &str| match mask.trim().parse() {
+        Ok(length) => IpNet::new(address, length).ok(),
+        Err(_) => IpNet::with_netmask(address, mask.trim().parse().ok()?).ok(),
+    };
     let mask = table.any(&["netmask", "prefix"]);
-    match address.read::<IpAddr>() {
-        Ok(address) if address.is_unspecified() && !mask.is_given() => {
+    match address.read_if_it_is::<IpAddr>() {
+        Some(address) if address.is_unspecified() && !mask.is_given() => {
             Ok(super::everywhere(address))
         }
-        Ok(address) => mask.text_as("a netmask or a prefix length", |text| match text.parse() {
-            Ok(length) => IpNet::new(address, length).ok(),
-            Err(_) => IpNet::with_netmask(address, text.parse().ok()?).ok(),
+        Some(address) => mask.text_as("a netmask or a prefix length", |it| masked(address, it)),
+        None => address.text_as("an address and a prefix length, as in 192.0.2.5/24", |text| {
+            let (address, mask) = text.split_once('/')?;
+            masked(address.trim().parse().ok()?, mask)
         }),
-        Err(_) => address.read(),
     }
 }

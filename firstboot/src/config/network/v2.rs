@@ -28,12 +28,18 @@ pub fn read(root: &Field, network: &mut Network) -> Result<()> {
 
 fn matching(id: &str, item: &Field) -> Result<Match> {
     let by = item.get("match");
-    Ok(Match {
+    let found = Match {
         name: if by.is_given() { by.take("name")? } else { Word::new(id) },
         mac: by.take("macaddress")?,
         drivers: by.take("driver")?,
         rename: item.take("set-name")?,
-    })
+    };
+    // Only `match: {}` says that any interface will do.
+    let has_keys = by.value.as_object().is_some_and(|table| !table.is_empty());
+    if has_keys && found.name.is_none() && found.mac.is_none() && found.drivers.is_empty() {
+        return Err(by.invalid("names no interface: give a `name`, `macaddress` or `driver`"));
+    }
+    Ok(found)
 }
 
 fn link(device: Device, item: &Field) -> Result<Link> {
@@ -43,8 +49,14 @@ fn link(device: Device, item: &Field) -> Result<Link> {
     };
     // A MAC address is the default.
     let identifier = item.get("dhcp-identifier");
+    let is_duid = |text: &str| match &*text.trim().to_lowercase() {
+        "duid" => Some(true),
+        "mac" => Some(false),
+        _ => None,
+    };
+    let uses_duid = identifier.is_given() && identifier.text_as("duid or mac", is_duid)?;
     let mut dhcp4 = dhcp("dhcp4")?;
-    if let Some(options) = dhcp4.as_mut().filter(|_| identifier.value == "duid") {
+    if let Some(options) = dhcp4.as_mut().filter(|_| uses_duid) {
         options.insert("ClientIdentifier", "duid".into());
     }
     let (resolvers, rules) = (item.get("nameservers"), item.get("routing-policy").items());

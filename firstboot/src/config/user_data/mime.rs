@@ -58,6 +58,10 @@ impl<'a> Message<'a> {
             }
             offset += line.len();
         }
+        // AWS's own example is often copied without the last two dashes.
+        if !parts.is_empty() && start.is_some_and(|at| self.body[at..].trim_ascii().is_empty()) {
+            return Ok(parts);
+        }
         bail!("it lacks its last MIME boundary, which ends in `--`: was it cut short?")
     }
 

@@ -99,7 +99,17 @@ impl<'a> Unpacker<'a> {
         }
         let declared = KINDS.iter().find(|(.., name)| label.media_type.as_deref() == Some(name));
         // Terraform labels a part as plain text or cloud-config unless told otherwise.
-        match kind_of(bytes).or(declared.map(|(kind, ..)| *kind)) {
+        let kind = match (kind_of(bytes), label.media_type.as_deref()) {
+            (Some(Kind::Script), Some("text/cloud-boothook")) => Some(Kind::Boothook),
+            (Some(Kind::Script), Some("text/part-handler" | "text/x-shellscript-per-boot")) => {
+                Some(Kind::Unsupported)
+            }
+            (found, _) => found.or(declared.map(|(kind, ..)| *kind)),
+        };
+        match kind {
+            Some(_) if has_old_mac_line_ends(bytes) => {
+                label.locate(Err(anyhow!("its lines end in CR alone: save it with Unix line ends")))
+            }
             Some(kind) => self.add(kind, &with_unix_line_ends(bytes), label),
             None if is_mime(bytes) => {
                 self.unpack_mime(Message::parse(bytes.trim_ascii_start()), label)
@@ -114,7 +124,10 @@ impl<'a> Unpacker<'a> {
 
     fn check_limits(&self, label: &Label) -> Result<()> {
         ensure!(self.unpacked <= MAX_UNPACKED, TOO_LARGE);
-        ensure!(label.depth <= MAX_DEPTH, "it nests too deeply: does an #include lead to itself?");
+        ensure!(
+            label.depth <= MAX_DEPTH,
+            "it is wrapped over {MAX_DEPTH} deep: does an #include lead to itself?"
+        );
         Ok(())
     }
 
@@ -257,6 +270,11 @@ fn is_gzip(bytes: &[u8]) -> bool {
 fn is_mime(bytes: &[u8]) -> bool {
     let start = Message::parse(bytes[..bytes.len().min(START)].trim_ascii_start());
     start.header("MIME-Version").is_some() || start.media_type().starts_with("multipart/")
+}
+
+fn has_old_mac_line_ends(bytes: &[u8]) -> bool {
+    let first = bytes.trim_ascii_start().split(|&byte| byte == b'\n').next();
+    first.unwrap_or_default().trim_ascii_end().contains(&b'\r')
 }
 
 /// A script may carry binary data, so only a file whose first line ends in CRLF is changed.

@@ -138,6 +138,11 @@ fn mistakes_are_told_by_part_line_and_cause() {
         ("#cloud-config\nvolumes: [{mount: /var, size: 1G}]", "does not hide /var/lib/kimg"),
         ("#cloud-config\nvolumes: [{mount: /srv, size: 100}]", "a size with its unit"),
         (&second("a: b").replace("--B--", ""), "was it cut short?"),
+        ("#cloud-config\nvolumes:\n- mount: “/srv”\n  size: 1G", "is in curly quotes"),
+        ("#cloud-config\nvolumes: [{mount: /srv, serial: 1234E5}]", "must be in quotes"),
+        ("#cloud-config\nhostname:\u{a0}a\nfqdn: b", "line 2 has a non-breaking space"),
+        ("#cloud-config\nssh_authorized_keys: [a\u{a0}b]", "no non-breaking space"),
+        ("#!/bin/sh\recho a\r", "end in CR alone"),
         (&second("#cloud-config").replace("g\r\n\r\n", "g\r\n"), "part 2: a blank line must"),
         (&second("\nhostname: a b"), "part 2: line 2: `hostname` must be a DNS name"),
     ] {
@@ -192,6 +197,22 @@ fn no_damage_to_a_line_gets_a_secret_quoted() {
             assert!(!secrets.iter().any(|secret| said.contains(secret)), "{said}");
         }
     }
+}
+
+#[test]
+fn a_script_that_is_labelled_a_boothook_runs_at_every_boot() {
+    let message = multipart(&[("Content-Type: text/cloud-boothook", "#!/bin/sh\n:")]);
+    for message in [message.replace("--B--", "--B"), message] {
+        let user_data = UserData::parse(message.as_bytes()).unwrap();
+        assert_eq!((user_data.boot_scripts.len(), user_data.scripts.len()), (1, 0));
+    }
+}
+
+#[test]
+fn aliases_do_not_multiply_a_files_size() {
+    let content = BASE64_STANDARD.encode(gzip(&[0; 3 << 20]));
+    let file = format!("&a {{path: /etc/a, encoding: gz+b64, content: {content}}}");
+    assert!(error(&format!("#cloud-config\nwrite_files: [{file}, *a]")).contains("past 4 MiB"));
 }
 
 proptest! {

@@ -7,14 +7,29 @@ use serde::de::{self, DeserializeSeed, EnumAccess, MapAccess, SeqAccess, Variant
 use serde_json::{Map, Value, json};
 
 use crate::config::redact;
+use crate::yaml_bounds;
 
 /// The parser drops the tag `!!binary` but reports a local one, so this stands in for it. It is
 /// also the only key of the table that such a value becomes.
 pub const BINARY: &str = "!kimg-binary";
 
+const MAX_MEMORY: usize = 32 << 20;
+
 pub fn value(text: &str) -> Result<Value> {
-    let loaded = crate::yaml_bounds::check(text).and_then(|()| Ok(load(text, None)?));
-    loaded.map_err(|error| anyhow!(redact(&error.to_string())))
+    let loaded = yaml_bounds::check(text, MAX_MEMORY).and_then(|()| Ok(load(text, None)?));
+    loaded.map_err(|error| {
+        anyhow!("{}{}", redact(&error.to_string()), unseen(text).unwrap_or_default())
+    })
+}
+
+/// What an editor does not show, and the parser does not name.
+fn unseen(text: &str) -> Option<String> {
+    let (flaw, number) = text.lines().zip(1..).find_map(|(line, number)| match line {
+        _ if line.contains('\u{a0}') => Some(("a non-breaking space", number)),
+        _ if line.trim_start_matches(' ').starts_with('\t') => Some(("a tab", number)),
+        _ => None,
+    })?;
+    Some(format!("; line {number} has {flaw}, where YAML needs plain spaces"))
 }
 
 /// The parser tells places only in errors, so this provokes one at `path`.

@@ -19,6 +19,8 @@ use serde_json::Value;
 use super::refusal::Refusal;
 use super::{DnsName, redact};
 
+const CURLY_QUOTES: [char; 4] = ['“', '”', '„', '‘'];
+
 pub struct Document {
     /// Empty for a value that was never a file.
     text: String,
@@ -49,7 +51,10 @@ impl Document {
 }
 
 pub fn text_of(bytes: &[u8]) -> Result<&str> {
-    let text = str::from_utf8(bytes).ok().context("it is not UTF-8 text: save it as UTF-8")?;
+    let text = str::from_utf8(bytes)
+        .ok()
+        .filter(|text| !text.contains('\0'))
+        .context("it is not UTF-8 text: save it as UTF-8")?;
     Ok(text.trim_start_matches('\u{feff}'))
 }
 
@@ -103,6 +108,11 @@ impl<'a> Field<'a> {
         T::from_field(self)
     }
 
+    /// Cheaper than an error, whose line takes another pass over the document.
+    pub fn read_if_it_is<T: FromField>(&self) -> Option<T> {
+        Document::of(self.value.clone()).root().read().ok()
+    }
+
     pub fn take<T: FromField>(&self, key: &str) -> Result<T> {
         self.get(key).read()
     }
@@ -147,6 +157,9 @@ impl<'a> Field<'a> {
     pub fn text_as<T>(&self, what: &str, parse: impl FnOnce(&str) -> Option<T>) -> Result<T> {
         let parsed = match self.value {
             Value::Null => return Err(self.invalid(format!("is missing: give {what}"))),
+            Value::String(text) if text.starts_with(CURLY_QUOTES) && !text.contains('\n') => {
+                return Err(self.invalid("is in curly quotes: retype them as straight ones"));
+            }
             Value::String(text) => parse(text),
             Value::Bool(_) | Value::Number(_) => parse(&self.value.to_string()),
             Value::Array(_) | Value::Object(_) => None,
@@ -169,7 +182,8 @@ impl<'a> Field<'a> {
         if self.path.is_empty() {
             return "the document".into();
         }
-        redact(&format!("`{}`", self.path.join(".")))
+        let shown = self.path.iter().map(|key| redact(&format!("`{key}`")).replace('`', ""));
+        format!("`{}`", Vec::from_iter(shown).join("."))
     }
 
     fn child(&self, key: impl ToString, value: &'a Value) -> Self {
@@ -281,7 +295,9 @@ macro_rules! checked_text {
     };
 }
 
-checked_text!(Line, "one line of text", |text| !text.contains(char::is_control));
+checked_text!(Line, "one line of text, with no non-breaking space", |text| {
+    !text.contains(|c: char| c.is_control() || c == '\u{a0}')
+});
 checked_text!(Word, "one word, with no quote, `%` or backslash", |text| {
     !text.is_empty() && text.chars().all(|c| c.is_ascii_graphic() && !"\"'%\\".contains(c))
 });

@@ -1,13 +1,18 @@
 //! A client for the few things that the agent asks of the API server, and of etcd.
 
 use std::collections::BTreeMap;
-use std::io::{BufRead, BufReader};
-use std::time::Duration;
+use std::io::{self, BufRead, BufReader};
+use std::sync::mpsc;
+use std::thread;
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
 use kimg_firstboot::config::JoinToken;
 use kimg_firstboot::pki::{Certificate, Identity};
 use kimg_firstboot::remote::crypto;
+use rustls::pki_types::CertificateDer;
+use rustls::pki_types::pem::PemObject;
+use rustls::sign::CertifiedKey;
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use serde_json::Value;
@@ -26,6 +31,11 @@ const WATCH: Duration = Duration::from_secs(300);
 pub fn client() -> ConfigBuilder<AgentScope> {
     let timeout = Some(Duration::from_secs(30));
     ureq::Agent::config_builder().proxy(None).http_status_as_error(false).timeout_global(timeout)
+}
+
+pub fn answers_well(url: &str) -> bool {
+    let client = client().timeout_global(Some(Duration::from_secs(3)));
+    client.build().new_agent().get(url).call().is_ok_and(|reply| reply.status().is_success())
 }
 
 /// The objects of one kind, by `NAME` or `NAMESPACE/NAME`.
@@ -58,6 +68,9 @@ impl Api {
             Credentials::None => (None, None),
             Credentials::Token(token) => (Some(token.clone()), None),
             Credentials::Pem(pem) => {
+                // ureq would panic at a pair that rustls cannot use.
+                let chain = vec![CertificateDer::from_pem_slice(pem.as_ref())?];
+                CertifiedKey::from_der(chain, PemObject::from_pem_slice(pem.as_ref())?, &crypto())?;
                 let key = PrivateKey::from_pem(pem.as_ref())?;
                 (None, Some(ClientCert::new_with_certs(&[parse(&pem)?], key)))
             }
@@ -145,7 +158,7 @@ impl Api {
             if reply.as_ref().is_ok_and(|(status, _)| !may_pass(*status)) {
                 break;
             }
-            std::thread::sleep(Duration::from_secs(seconds));
+            thread::sleep(Duration::from_secs(seconds));
             reply = attempt();
         }
         reply
@@ -162,8 +175,9 @@ impl Api {
         Ok((objects.collect(), list.metadata.resource_version))
     }
 
-    /// Shows `react` the objects, and again at each change that `T` can see, for some minutes.
-    pub fn watch<T: DeserializeOwned + PartialEq>(
+    /// Shows `react` the objects, and again when they change in a way that `T` can see, for some
+    /// minutes. It sees all that changed while it ran at once, so it keeps up with any burst.
+    pub fn watch<T: DeserializeOwned + PartialEq + Send + 'static>(
         &self,
         path: &str,
         mut react: impl FnMut(&Objects<T>) -> Result<()>,
@@ -172,19 +186,27 @@ impl Api {
         react(&objects)?;
         let separator = if path.contains('?') { '&' } else { '?' };
         let query = format!("watch=1&resourceVersion={version}&timeoutSeconds={}", WATCH.as_secs());
-        for line in
-            self.stream("GET", &format!("{path}{separator}{query}"), WATCH + self.timeout)?.lines()
-        {
-            let mut event: Value = serde_json::from_str(&line?)?;
-            let Named(name, object) = Named::try_from(event["object"].take())?;
-            if event["type"] == "DELETED" {
-                objects.remove(&name);
-            } else if objects.get(&name) == Some(&object) {
-                continue;
-            } else {
-                objects.insert(name, object);
+        let stream =
+            self.stream("GET", &format!("{path}{separator}{query}"), WATCH + self.timeout)?;
+        let (sender, changes) = mpsc::channel();
+        thread::spawn(move || {
+            stream.lines().try_for_each(|line| sender.send(change_in(line)).ok())
+        });
+        for first in &changes {
+            let (began, mut has_changed) = (Instant::now(), false);
+            for change in [first].into_iter().chain(changes.try_iter()) {
+                let (name, object): (String, Option<T>) = change?;
+                has_changed |= objects.get(&name) != object.as_ref();
+                match object {
+                    Some(object) => objects.insert(name, object),
+                    None => objects.remove(&name),
+                };
             }
-            react(&objects)?;
+            if has_changed {
+                react(&objects)?;
+                // However large the cluster, this leaves the API server most of its time.
+                thread::sleep((2 * began.elapsed()).min(Duration::from_secs(2)));
+            }
         }
         Ok(())
     }
@@ -194,7 +216,7 @@ impl Api {
         method: &str,
         path: &str,
         timeout: Duration,
-    ) -> Result<impl BufRead + use<>> {
+    ) -> Result<impl BufRead + Send + use<>> {
         let response = self.call(method, path, if method == "GET" { "" } else { "{}" }, timeout)?;
         ensure!(response.status().is_success(), "cannot get {path}: {}", response.status());
         Ok(BufReader::new(response.into_body().into_reader()))
@@ -254,6 +276,13 @@ impl<T: DeserializeOwned> TryFrom<Value> for Named<T> {
         let name = namespace.map_or(name.into(), |namespace| format!("{namespace}/{name}"));
         Ok(Self(name, serde_json::from_value(object)?))
     }
+}
+
+/// An object's name, and what it has become unless it was deleted.
+fn change_in<T: DeserializeOwned>(line: io::Result<String>) -> Result<(String, Option<T>)> {
+    let mut event: Value = serde_json::from_str(&line?)?;
+    let Named(name, object) = Named::try_from(event["object"].take())?;
+    Ok((name, (event["type"] != "DELETED").then_some(object)))
 }
 
 /// Of control planes that create one Service together, all but the first find its address taken,

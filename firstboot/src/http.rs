@@ -7,6 +7,7 @@ use std::time::Duration;
 use anyhow::{Context, Result, bail};
 use base64::prelude::{BASE64_URL_SAFE_NO_PAD, Engine};
 use kimg_firstboot::config::user_data::MAX_UNPACKED;
+use kimg_firstboot::sigv4::Headers;
 use ureq::SendBody;
 use ureq::config::Config;
 use ureq::http::{Request, StatusCode, Uri};
@@ -67,6 +68,18 @@ impl Url {
         self.exchange(method, headers, (method != "GET").then_some((&mut nothing, 0)), TIMEOUT)
     }
 
+    /// With headers that have been signed.
+    pub fn send_signed(
+        &self,
+        method: &str,
+        headers: &Headers,
+        body: (&mut dyn Read, u64),
+        timeout: Duration,
+    ) -> Result<String> {
+        let headers: Vec<_> = headers.iter().map(|(name, value)| (*name, value.as_str())).collect();
+        self.exchange(method, &headers, Some(body), timeout)?.text()
+    }
+
     pub fn post(&self, body: &str) -> Result<Reply> {
         self.exchange("POST", &[], Some((&mut body.as_bytes(), body.len() as u64)), TIMEOUT)
     }
@@ -79,7 +92,7 @@ impl Url {
         body: Option<(&mut dyn Read, u64)>,
         timeout: Duration,
     ) -> Result<Reply> {
-        let config = crate::kube::api::client()
+        let config = crate::api::client()
             .timeout_connect(Some(Duration::from_secs(3)))
             .timeout_global(Some(timeout))
             .max_redirects(if headers.is_empty() { 5 } else { 0 })
@@ -132,7 +145,7 @@ fn systems_roots() -> Result<RootCerts> {
 fn addresses_of(uri: &Uri) -> Vec<SocketAddr> {
     let host = uri.host().unwrap_or_default().trim_matches(['[', ']']);
     let port = uri.port_u16().unwrap_or(if uri.scheme_str() == Some("https") { 443 } else { 80 });
-    crate::host::look_up(host).into_iter().map(|address| (address, port).into()).collect()
+    system::look_up(host).into_iter().map(|address| (address, port).into()).collect()
 }
 
 #[derive(Debug)]
