@@ -137,6 +137,8 @@ fn tar_of(listing: &str) -> Option<Vec<u8>> {
         header.set_entry_type(tar::EntryType::new(*kind.as_bytes().first()?));
         header.set_mode(u32::from_str_radix(mode, 8).ok()?);
         header.set_uid(uid.parse().ok()?);
+        header.set_gid(0);
+        header.set_device_major(1).and(header.set_device_minor(3)).ok()?;
         header.set_size(contents.len() as u64);
         let records = [("path", path), ("linkpath", rest), ("SCHILY.xattr.user.a", rest)];
         tar.append_pax_extensions(records.map(|(key, value)| (key, value.as_bytes()))).ok()?;

@@ -111,6 +111,9 @@ fn a_console_line_that_is_read_is_written_back_the_same() {
 #[test]
 fn the_kernels_verity_argument() {
     let (verity, _) = Verity::over([1; 32], vec![[2; 32]; 300]);
+    for data_blocks in [0, 1, u64::MAX] {
+        assert!(Verity { data_blocks, ..verity }.to_string().parse::<Verity>().is_err());
+    }
     kimg_fuzz::text(&[verity.to_string()], |text| {
         let Ok(verity) = text.parse::<Verity>() else { return false };
         assert!(!verity.leaves().is_empty());

@@ -107,10 +107,11 @@ impl FromStr for Verity {
         let [root_hash, salt, data_blocks] = text.split(':').collect::<Vec<_>>()[..] else {
             bail!("{} is not ROOT_HASH:SALT:DATA_BLOCKS", Self::ARGUMENT);
         };
+        let data_blocks = data_blocks.parse::<u32>().ok().filter(|blocks| *blocks >= 2);
         Ok(Self {
             root_hash: FromHex::from_hex(root_hash).context("bad root hash")?,
             salt: FromHex::from_hex(salt).context("bad salt")?,
-            data_blocks: data_blocks.parse().context("bad block count")?,
+            data_blocks: data_blocks.context("bad block count")?.into(),
         })
     }
 }

@@ -39,6 +39,19 @@ fn tmpfiles_lines() {
 }
 
 #[test]
+fn a_mode_has_twelve_bits() {
+    let (tree, by) = (&mut Tree::default(), &Supplier::derived("test"));
+    assert!(tmpfiles::apply(tree, &Accounts::default(), "f /a 64255", by).is_err());
+}
+
+#[test]
+fn names_that_would_split_a_line_of_etc_group_are_refused() {
+    for line in ["m a 120:", "m a,root b", "g a:b -"] {
+        assert!(sysusers::apply(&mut Tree::default(), [line].into_iter(), &[]).is_err(), "{line}");
+    }
+}
+
+#[test]
 fn accounts_that_are_written_can_be_read() {
     kimg_fuzz::text(&["u a 120:b \"An a\" /srv/a /bin/sh\ng b -\nm a c"], |lines| {
         let mut tree = Tree::default();

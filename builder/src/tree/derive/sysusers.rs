@@ -140,6 +140,7 @@ impl Accounts {
         match line.verb {
             Verb::Group => drop(self.add_group(name, id.parse().ok())?),
             Verb::Member => {
+                check_name(name)?;
                 self.add_group(id, None)?.members.insert(name.clone());
             }
             Verb::User if self.user(name).is_some() => {}
@@ -149,8 +150,8 @@ impl Accounts {
     }
 
     fn add_user(&mut self, Line { name, id, comment, home, shell, .. }: &Line) -> Result<()> {
-        let fields = [name, comment, home, shell];
-        let is_clean = fields.iter().all(|field| !field.contains([':', '\n']));
+        check_name(name)?;
+        let is_clean = [comment, home, shell].iter().all(|field| !field.contains([':', '\n']));
         ensure!(is_clean, "the account {name:?} has a colon or a line break in a field");
         let (uid, group) = id.split_once(':').unwrap_or((id, name));
         let uid = uid.parse().unwrap_or(derived_id(name, SYSTEM_IDS));
@@ -179,12 +180,20 @@ impl Accounts {
         if let Some(index) = self.groups.iter().position(|group| group.name == name) {
             return Ok(&mut self.groups[index]);
         }
+        check_name(name)?;
         let gid = gid.unwrap_or(derived_id(name, SYSTEM_IDS));
         if let Some(other) = self.groups.iter().find(|group| group.gid == gid) {
             bail!(taken(gid, name, &other.name, 'g'));
         }
         Ok(self.groups.push_mut(Group { name: name.to_owned(), gid, members: [].into() }))
     }
+}
+
+/// These would end a name early in /etc/passwd or /etc/group.
+fn check_name(name: &str) -> Result<()> {
+    let is_sound = !name.is_empty() && !name.contains([':', ',', '\n']);
+    ensure!(is_sound, "the name {name:?} is empty, or has a colon, a comma or a line break");
+    Ok(())
 }
 
 fn taken(id: u32, name: &str, other: &str, verb: char) -> Problem {

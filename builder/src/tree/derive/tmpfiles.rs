@@ -3,7 +3,7 @@
 
 use std::sync::Arc;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 
 use super::Accounts;
 use crate::path::ImagePath;
@@ -55,6 +55,7 @@ fn apply_line(tree: &mut Tree, accounts: &Accounts, line: &str, by: &Arc<Supplie
     let [mode, user, group] =
         [mode, user, group].map(|it| Some(it?.trim_start_matches([':', '~'])));
     let mode = mode.map(|mode| u16::from_str_radix(mode, 8)).transpose()?;
+    ensure!(mode <= Some(0o7777), "a mode is at most 7777");
     let uid = user.map(|name| accounts.uid(name));
     let gid = group.map(|name| accounts.gid(name));
     // An image without Debian's base accounts may lack the ones named.

@@ -112,7 +112,7 @@ fn includes_and_variables_come_from_the_surroundings() {
     assert_eq!(scripts(&template("{{v1.name}} {{ v1['name'] }}").unwrap()), ["#!/bin/sh\none one"]);
 
     for (outcome, cause) in [
-        (resolve("#include http://site/loop?key"), "nests too deeply"),
+        (resolve("#include http://site/loop?key"), "wrapped over 16 deep"),
         (template("{{ v1.nome }}"), "line 3: this platform has no variable `v1.nome`"),
         (template("{{ v1.prose }}"), "line 3: `v1.prose` holds a space"),
         (template("{% if v1.name %}"), "line 3: of Jinja, only variables"),
