@@ -172,7 +172,7 @@ fn what_cannot_work_is_refused_by_name() {
         (
             secret(""),
             "patch = [{ kind = 'Secret', name = 'logn', drop = true }]",
-            "did you mean Secret login?",
+            "did you mean `Secret login`?",
         ),
     ] {
         write_chart(&project, &template);

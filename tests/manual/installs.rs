@@ -29,9 +29,9 @@ fn a_package_and_cargo_install_work_without_the_checkout_and_build_the_same_byte
         export KIMG_STORE=$PWD/store KIMG_CONFIG=/dev/null
         for install in package cargo; do
             kimg=$PWD/$install/bin/kimg
-            $kimg init $install/work --from lab; cp package/work/recipe.lock cargo/work 2> /dev/null || true
-            (cd $install/work; $kimg build recipe.toml --format raw,oci,rootfs; $kimg verify)
-            $kimg run $install/work/recipe.toml --container -- kubectl get nodes
+            "$kimg" init $install/work --from lab; cp package/work/recipe.lock cargo/work 2> /dev/null || true
+            (cd $install/work; "$kimg" build recipe.toml --format raw,oci,rootfs; "$kimg" verify)
+            "$kimg" run $install/work/recipe.toml --container -- kubectl get nodes
         done"#
     ));
     let said = home.shell("cp $(which micromamba) .; PATH=$PWD:$PATH unshare --mount bash -e use");

@@ -72,11 +72,11 @@ pub fn take(seat: &Seat) -> Result<PathBuf> {
 }
 
 /// Of backups taken at these `times`, in order. A run of upgrades takes many in a row, which must
-/// not push out those from before it.
+/// push out neither the first of them nor those from before it.
 fn least_useful(times: &[OffsetDateTime], every: Duration) -> usize {
-    (1..times.len().saturating_sub(1))
-        .find(|&at| times[at] - times[at - 1] < every / 2)
-        .unwrap_or(0)
+    let gap = |at: &usize| times[*at] - times[at - 1];
+    let closest = (1..times.len().saturating_sub(1)).min_by_key(gap);
+    closest.filter(|at| gap(at) < every / 10).unwrap_or(0)
 }
 
 /// Gives it back if it is yet to be sent.
@@ -146,5 +146,7 @@ mod tests {
         };
         assert_eq!(removed([0, 60, 120, 180, 181]), 0);
         assert_eq!(removed([0, 60, 120, 121, 122]), 3);
+        assert_eq!(removed([0, 60, 65, 66, 67]), 3);
+        assert_eq!(removed([0, 60, 80, 140, 200]), 0);
     }
 }

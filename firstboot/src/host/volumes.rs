@@ -15,12 +15,21 @@ use crate::system::{self, PRIVATE};
 
 const RECORD: &str = "/var/lib/kimg/volumes.json";
 
-/// The UUID of the file system that each folder has had.
+/// What each folder has had.
 #[derive(Default, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 struct Record {
     version: Version<1>,
-    volumes: BTreeMap<String, String>,
+    volumes: BTreeMap<String, Known>,
+}
+
+#[derive(Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+struct Known {
+    /// Of the file system.
+    uuid: String,
+    /// How its disk was described.
+    disk: String,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -44,7 +53,7 @@ pub fn mount_all(step: &Step, volumes: &[Volume]) -> Result<()> {
 fn mount(step: &Step, volume: &Volume, all: &[Volume], record: &mut Record) -> Result<()> {
     let folder = volume.mount.as_str();
     mounts::make_mount_point(&volume.mount)?;
-    let known = record.volumes.get(folder).map(String::as_str);
+    let known = record.volumes.get(folder);
     let mut disk = step.wait(|| choose(volume, known, &free_disks(volume, all)?))?;
     if disk.content == Content::Blank {
         step.note(&format!("formatting {}, which is blank, for {folder}", disk.path));
@@ -56,7 +65,7 @@ fn mount(step: &Step, volume: &Volume, all: &[Volume], record: &mut Record) -> R
         disk.content = probe(&disk.path)?;
     }
     let Content::FileSystem { uuid, .. } = disk.content else { bail!("it has no file system") };
-    record.volumes.insert(folder.into(), uuid);
+    record.volumes.insert(folder.into(), Known { uuid, disk: volume.disk.to_string() });
     system::write_durably(RECORD, serde_json::to_vec_pretty(record)?, PRIVATE)?;
     let options = volume.options.as_deref().unwrap_or("defaults");
     mounts::attach(&volume.mount, &["--options", options, &disk.path])
@@ -67,14 +76,16 @@ fn label_of(folder: &NodePath) -> String {
     format!("kimg{}", hex::encode(&sha256(folder.as_str())[..4]))
 }
 
-/// `known` is the UUID that the volume had on an earlier boot.
-fn choose(volume: &Volume, known: Option<&str>, disks: &[Disk]) -> Result<Poll<Disk>> {
+/// `known` is what the volume had on an earlier boot.
+fn choose(volume: &Volume, known: Option<&Known>, disks: &[Disk]) -> Result<Poll<Disk>> {
     let (folder, wanted) = (volume.mount.as_str(), &volume.disk);
     let holds = |disk: &Disk, test: &dyn Fn(&str, &str) -> bool| matches!(&disk.content, Content::FileSystem { uuid, label } if test(uuid, label));
     let ready =
         |disk: Option<&Disk>, awaited| disk.cloned().map_or(Poll::Pending(awaited), Poll::Ready);
     // Paths swap between boots and sizes are shared, so neither may lead to a second disk.
-    if let (Some(known), DiskChoice::Path(_) | DiskChoice::Size(..)) = (known, wanted) {
+    if let (Some(Known { uuid: known, .. }), DiskChoice::Path(_) | DiskChoice::Size(..)) =
+        (known, wanted)
+    {
         let same = disks.iter().find(|disk| holds(disk, &|uuid, _| uuid == known));
         return Ok(ready(
             same,
@@ -84,6 +95,7 @@ fn choose(volume: &Volume, known: Option<&str>, disks: &[Disk]) -> Result<Poll<D
     let fitting: Vec<_> = disks.iter().filter(|disk| disk.fits).collect();
     let own_label = label_of(&volume.mount);
     let own = fitting.iter().copied().find(|disk| holds(disk, &|_, label| label == own_label));
+    let is_same_disk = known.is_some_and(|it| it.disk == wanted.to_string());
     let chosen = match (wanted, &fitting[..]) {
         (DiskChoice::Size(..), _) => {
             own.or(fitting.iter().copied().find(|disk| disk.content == Content::Blank))
@@ -95,9 +107,9 @@ fn choose(volume: &Volume, known: Option<&str>, disks: &[Disk]) -> Result<Poll<D
             )
         }
         // A file system whose first blocks are damaged looks blank, and can be repaired.
-        (_, [disk]) if disk.content == Content::Blank && known.is_some() => bail!(
+        (_, [disk]) if disk.content == Content::Blank && is_same_disk => bail!(
             "{wanted} had a file system and now shows none, and was left alone: repair it, or to \
-             start afresh delete the line for {folder} from {RECORD}"
+             start afresh delete the entry for {folder} from {RECORD}"
         ),
         (_, [disk]) => Some(*disk),
         _ => bail!("{wanted} is there {} times: choose one by its `path`", fitting.len()),
@@ -137,7 +149,9 @@ mod tests {
             content: (*content).clone(),
         };
         let disks: Vec<_> = contents.iter().enumerate().map(disk).collect();
-        Ok(match choose(&volume(choice), known, &disks)? {
+        let disk = volume("serial: s").disk.to_string();
+        let known = known.map(|uuid| Known { uuid: uuid.into(), disk });
+        Ok(match choose(&volume(choice), known.as_ref(), &disks)? {
             Poll::Ready(disk) => Some(disk.path),
             Poll::Pending(_) => None,
         })
@@ -157,6 +171,7 @@ mod tests {
         assert_eq!(index("size: 1G", Some("a"), &[&blank]), None);
         assert_eq!(index("path: /dev/sdb", Some("a"), &[&blank, &own]).unwrap(), "1");
         assert!(chosen("serial: s", Some("a"), &[&blank]).is_err());
+        assert_eq!(index("serial: replacement", Some("a"), &[&blank]).unwrap(), "0");
         assert_eq!(index("serial: s", None, &[&foreign]).unwrap(), "0");
         assert!(chosen("serial: s", None, &[&other]).is_err());
         assert!(chosen("serial: s", None, &[&blank, &blank]).is_err());
