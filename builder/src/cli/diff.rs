@@ -7,7 +7,6 @@ use anyhow::{Context, Result, bail};
 
 use super::Report;
 use crate::build::{LISTING, read_sums};
-
 use crate::lock::{self, Lock};
 use crate::problem::Problem;
 use crate::tree::listing::Line;
@@ -25,7 +24,11 @@ pub struct Args {
 pub fn run(Args { before, after, report }: Args) -> Result<()> {
     let changes = match (fs_err::metadata(&before)?.is_dir(), fs_err::metadata(&after)?.is_dir()) {
         (false, false) => Lock::read(&before)?.changes_to(&Lock::read(&after)?),
-        (true, true) => lock::changes(&describe_build(&before)?, &describe_build(&after)?),
+        (true, true) => {
+            let (before, after) =
+                rayon::join(|| describe_build(&before), || describe_build(&after));
+            lock::changes(&before?, &after?)
+        }
         _ => bail!(
             Problem::new("a lock cannot be compared with a build")
                 .hint("give two locks, or two output folders")

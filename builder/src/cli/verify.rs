@@ -5,6 +5,7 @@ use std::path::PathBuf;
 
 use anyhow::{Result, bail};
 use clap::ValueEnum;
+use rayon::prelude::*;
 use serde::Serialize;
 
 use super::Report;
@@ -68,7 +69,7 @@ pub fn run(args: Args) -> Result<()> {
             (Digest::of_file(&args.output.join(&name)).ok(), sums.get(&name).copied());
         Comparison { name, rebuilt: sha256, found, listed }
     };
-    let comparisons: Vec<_> = rebuilt.into_iter().map(compare).collect();
+    let comparisons: Vec<_> = rebuilt.into_par_iter().map(compare).collect();
     args.report.print(
         &comparisons,
         comparisons.iter().map(|it| format!("{}: {}", it.name, it.flaw().unwrap_or("identical"))),

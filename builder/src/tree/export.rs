@@ -1,11 +1,8 @@
 //! Unpacks a tree into a folder, for programs that are to run in it.
 
-use std::collections::HashMap;
-use std::collections::hash_map::Entry;
 use std::fs::Permissions;
 use std::os::unix::fs::{PermissionsExt, lchown};
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
 
 use anyhow::{Context, Result};
 use nix::sys::stat::{Mode, SFlag, UtimensatFlags, makedev, mknod, utimensat};
@@ -25,27 +22,23 @@ pub enum Fidelity {
 impl Tree {
     /// `folder` must exist and be empty.
     pub fn export(&self, folder: &Path, fidelity: Fidelity) -> Result<()> {
-        let mut first_names = HashMap::new();
         let (mut inodes, mut hard_links) = (Vec::<(PathBuf, &Inode)>::new(), Vec::new());
-        for (path, node) in self.iter() {
+        for (path, node, first) in self.with_hard_links() {
             let is_device = matches!(node.inode.kind, Kind::CharDevice(..) | Kind::BlockDevice(..));
             if is_device && fidelity == Fidelity::Unprivileged {
                 continue;
             }
             let path = folder.join(path.relative());
-            match first_names.entry(Arc::as_ptr(&node.inode)) {
-                Entry::Occupied(first) => hard_links.push((*first.get(), path)),
-                Entry::Vacant(first) => {
-                    first.insert(inodes.len());
-                    inodes.push((path, &node.inode));
-                }
+            match first {
+                Some(first) => hard_links.push((folder.join(first.relative()), path)),
+                None => inodes.push((path, &node.inode)),
             }
         }
         let folders = inodes.iter().filter(|(_, inode)| matches!(inode.kind, Kind::Folder));
         folders.skip(1).try_for_each(|(path, _)| fs_err::create_dir(path))?;
         inodes.par_iter().try_for_each(|(path, inode)| create(path, inode))?;
         for (first, path) in hard_links {
-            fs_err::hard_link(&inodes[first].0, path)?;
+            fs_err::hard_link(first, path)?;
         }
         // Folders last, since their modes may forbid what comes before.
         inodes.iter().rev().try_for_each(|(path, inode)| {

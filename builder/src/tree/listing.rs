@@ -1,13 +1,13 @@
 //! A tree in words: one line of JSON for each path.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::BTreeMap;
 use std::fmt;
-use std::sync::Arc;
 
+use rayon::prelude::*;
 use serde::{Deserialize, Serialize};
 
 use super::{Kind, Node, Tree};
-use crate::digest::{Digest, Hasher};
+use crate::digest::Digest;
 use crate::path::ImagePath;
 
 #[derive(Serialize, Deserialize)]
@@ -45,24 +45,24 @@ enum Described {
 
 impl Tree {
     pub fn listing(&self) -> impl Iterator<Item = Line> {
-        let mut first_names = HashMap::new();
-        self.iter().map(move |(path, node)| {
-            let first = *first_names.entry(Arc::as_ptr(&node.inode)).or_insert(path);
-            let facts = facts(node, (first != path).then(|| first.clone()));
-            Line { path: path.clone(), facts, from: node.supplier.name.clone() }
+        self.with_hard_links().map(|(path, node, hard_link)| Line {
+            path: path.clone(),
+            facts: facts(node, hard_link),
+            from: node.supplier.name.clone(),
         })
     }
 
     /// Covers all that a format holds of the tree, and so not who supplied what.
     pub fn digest(&self) -> Digest {
-        let mut hasher = Hasher::default();
-        self.listing()
-            .for_each(|line| hasher.update(&Digest::of_value(&(line.path, line.facts)).0));
-        hasher.finish()
+        let lines: Vec<_> = Vec::from_iter(self.with_hard_links())
+            .into_par_iter()
+            .map(|(path, node, hard_link)| Digest::of_value(&(path, facts(node, hard_link))).0)
+            .collect();
+        Digest::of(lines.as_flattened())
     }
 }
 
-fn facts(node: &Node, hard_link: Option<ImagePath>) -> Facts {
+fn facts(node: &Node, hard_link: Option<&ImagePath>) -> Facts {
     let inode = &node.inode;
     let kind = match inode.kind {
         Kind::Folder => Described::Folder,
@@ -74,7 +74,7 @@ fn facts(node: &Node, hard_link: Option<ImagePath>) -> Facts {
     };
     let xattrs = inode.xattrs.iter().map(|(name, value)| (name.clone(), hex::encode(value)));
     let (mode, xattrs) = (format!("{:04o}", inode.mode), xattrs.collect());
-    Facts { kind, mode, uid: inode.uid, gid: inode.gid, xattrs, hard_link }
+    Facts { kind, mode, uid: inode.uid, gid: inode.gid, xattrs, hard_link: hard_link.cloned() }
 }
 
 impl fmt::Display for Facts {

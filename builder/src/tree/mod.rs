@@ -15,7 +15,7 @@ mod sources;
 pub mod step;
 pub mod tar;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashMap};
 use std::ops::Bound::{Excluded, Included};
 use std::sync::Arc;
 use std::time::{Duration, UNIX_EPOCH};
@@ -149,6 +149,15 @@ impl Tree {
     /// Each folder comes before what it holds.
     pub fn iter(&self) -> impl DoubleEndedIterator<Item = (&ImagePath, &Node)> {
         self.nodes.iter()
+    }
+
+    /// Each path, with the first one that names the same inode, if that is another.
+    pub fn with_hard_links(&self) -> impl Iterator<Item = (&ImagePath, &Node, Option<&ImagePath>)> {
+        let mut first_names = HashMap::new();
+        self.iter().map(move |(path, node)| {
+            let first = *first_names.entry(Arc::as_ptr(&node.inode).addr()).or_insert(path);
+            (path, node, (first != path).then_some(first))
+        })
     }
 
     /// Where `path` leads when every link is followed, as inside the image. It need not exist.

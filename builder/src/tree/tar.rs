@@ -1,9 +1,6 @@
 //! A tree as a tar stream.
 
-use std::collections::HashMap;
-use std::collections::hash_map::Entry;
 use std::io::{self, Cursor, Read};
-use std::sync::Arc;
 
 use tar::{Builder, EntryType, Header};
 
@@ -20,15 +17,7 @@ pub enum Piece<'a> {
 }
 
 pub fn pieces(tree: &Tree) -> impl Iterator<Item = io::Result<Piece<'_>>> {
-    let mut first_names = HashMap::new();
-    let members = tree.iter().flat_map(move |(path, node)| {
-        let linked = match first_names.entry(Arc::as_ptr(&node.inode) as usize) {
-            Entry::Occupied(first) => Some(*first.get()),
-            Entry::Vacant(first) => {
-                first.insert(path);
-                None
-            }
-        };
+    let members = tree.with_hard_links().flat_map(|(path, node, linked)| {
         let body = node.content().filter(|_| linked.is_none()).into_iter().flat_map(|content| {
             let padding = content.size().next_multiple_of(RECORD as u64) - content.size();
             [Ok(Piece::Content(content)), Ok(Piece::Bytes(vec![0; padding as usize]))]

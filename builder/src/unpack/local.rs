@@ -8,8 +8,9 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
+use rayon::prelude::*;
 use serde::Serialize;
-use walkdir::WalkDir;
+use walkdir::{DirEntry, WalkDir};
 use xxhash_rust::xxh3::xxh3_64;
 
 use super::ReadSeek;
@@ -118,9 +119,7 @@ fn list_disk(source: &Path, written: &[PathBuf]) -> Result<Vec<Member>> {
     // Where even the folder is private, that is a umask's doing, and says nothing of any one file.
     let folder = fs_err::metadata(source.parent().filter(|_| source.is_file()).unwrap_or(source))?;
     let is_shared = |it: &std::fs::Metadata| it.mode() & 0o044 != 0;
-    let walk = WalkDir::new(source).sort_by_file_name().into_iter();
-    let mut members = Vec::new();
-    for entry in walk.filter_entry(|entry| entry.file_name() != ".git") {
+    let member = |entry: walkdir::Result<DirEntry>| {
         let entry = entry?;
         let (file, metadata) = (entry.path(), entry.metadata()?);
         let not_text = || format!("{} has a name that is not UTF-8", file.display());
@@ -137,9 +136,12 @@ fn list_disk(source: &Path, written: &[PathBuf]) -> Result<Vec<Member>> {
             Kind::File { file: file.to_owned(), stamp, mode }
         };
         let path = ImagePath::new(file.strip_prefix(source)?.to_str().with_context(not_text)?)?;
-        members.push(Member { path, kind });
-    }
-    Ok(members)
+        Ok(Member { path, kind })
+    };
+    // Siblings' paths differ only in their names, and are far cheaper to compare.
+    let walk = WalkDir::new(source).sort_by(|a, b| a.path().as_os_str().cmp(b.path().as_os_str()));
+    let entries = Vec::from_iter(walk.into_iter().filter_entry(|it| it.file_name() != ".git"));
+    entries.into_par_iter().map(member).collect()
 }
 
 /// Divides a folder into runs of a few megabytes, to be cached one by one. Each cut depends on the
