@@ -1,5 +1,6 @@
 //! Recognises files that hold a cluster's keys, so that none gets into an image.
 
+use bstr::ByteSlice;
 use kimg_firstboot::config::SECRETS_MARKER;
 use kimg_firstboot::config::user_data::{cloud_configs_in, is_user_data};
 use kimg_firstboot::config::yaml::from_base64;
@@ -24,13 +25,9 @@ pub fn are_in_object(object: &Value) -> bool {
 fn show_in(file: &[u8]) -> bool {
     /// How a PEM block starts, in base64.
     const ENCODED_PEM: &str = "LS0tLS1CRUdJT";
-    let text = String::from_utf8_lossy(file);
-    [SECRETS_MARKER, CREDENTIAL_MARKER]
-        .iter()
-        .any(|it| text[..text.floor_char_boundary(200)].contains(it))
-        || text.contains("kimg:") && text.contains("PRIVATE KEY-----")
-        || text.contains("kimg:")
-            && text.contains("join_token: ")
-            && text.contains("CERTIFICATE-----")
-        || text.contains("client-key-data") && text.contains(ENCODED_PEM)
+    let (top, has) = (&file[..file.len().min(200)], |text: &str| file.contains_str(text));
+    [SECRETS_MARKER, CREDENTIAL_MARKER].iter().any(|it| top.contains_str(it))
+        || has("kimg:")
+            && (has("PRIVATE KEY-----") || has("join_token: ") && has("CERTIFICATE-----"))
+        || has("client-key-data") && has(ENCODED_PEM)
 }

@@ -16,7 +16,7 @@ const FILES: u64 = 200_000;
 const IMAGES: u64 = 100;
 
 /// Each with a script to run first. `FORMAT` is `raw` where the recipe can boot.
-const COMMANDS: [(&str, &str, &str); 24] = [
+const COMMANDS: [(&str, &str, &str); 25] = [
     ("`init`", "", "init new"),
     ("`check`", "", "check recipe.toml"),
     ("`lock`, from nothing", "", "lock"),
@@ -33,54 +33,58 @@ const COMMANDS: [(&str, &str, &str); 24] = [
     ("`store push`", "rm -r out", "store push recipe.toml --to REGISTRY/cache"),
     ("`store check`", "", "store check"),
     ("`store gc`", "", "store gc"),
+    ("`build --format qcow2`", "", "build --format qcow2"),
+    ("`build --format gce`", "rm -r out", "build --format gce"),
+    ("`build --format iso`", "rm -r out", "build --format iso"),
+    ("`build --format pxe`", "rm -r out", "build --format pxe"),
+    ("`build --format update`", "rm -r out", "build --format update"),
+    ("`run --container`, at first", "rm -r out", RUN),
+    ("`run --container`, again", "", RUN),
     ("`bundle`", "", "bundle -o bundle"),
     (
         "`build --bundle`, with an empty store",
         "rm -r store",
         "build --bundle bundle --format FORMAT",
     ),
-    ("`build --format qcow2`", "rm -r out bundle", "build --format qcow2"),
-    ("`build --format gce`", "rm -r out", "build --format gce"),
-    ("`build --format iso`", "rm -r out", "build --format iso"),
-    ("`build --format pxe`", "rm -r out", "build --format pxe"),
-    ("`build --format update`", "rm -r out", "build --format update"),
-    ("`run --container`, at first", "rm -r out", RUN),
 ];
 const RUN: &str = "run recipe.toml --container -- true";
-
-/// From here on, a recipe must be able to boot.
-const FIRST_BOOTABLE: usize = 18;
 
 pub fn on_three_recipes(_: &Project) {
     let tiny = "file = [{ path = '/etc/edited', source = 'edited' }]";
     let columns = [
-        column(|_, _| tiny.into(), false),
-        column(|_, _| RECIPE.into(), true),
-        column(write_large, true),
+        column(|_, _| tiny.into(), "rootfs", &["qcow2", "gce", "iso", "pxe", "update", "run"]),
+        column(|_, _| RECIPE.into(), "raw", &[]),
+        // An ISO's root, like a netboot's, must be under 4 GiB.
+        column(write_large, "raw", &["iso", "pxe"]),
     ];
     heading(["Command", "Tiny", "Lab", "Large"]);
-    let names = COMMANDS.map(|(name, ..)| name).into_iter().chain(["`run --container`, again"]);
-    for (at, name) in names.enumerate() {
-        let [tiny, lab, large] = columns.each_ref().map(|it| it.get(at).map_or("", String::as_str));
+    for (at, (name, ..)) in COMMANDS.into_iter().enumerate() {
+        let [tiny, lab, large] = columns.each_ref().map(|column| column[at].as_str());
         row([name, tiny, lab, large]);
     }
 }
 
-fn column(entries: impl Fn(&Project, &Registry) -> String, can_boot: bool) -> Vec<String> {
+/// Commands with one of the `unfit` words are left blank.
+fn column(
+    entries: impl Fn(&Project, &Registry) -> String,
+    format: &str,
+    unfit: &[&str],
+) -> Vec<String> {
     let (project, registry) = (Project::new(""), Registry::with_passwords());
     registry.admit(&project);
     project.set_recipe(&entries(&project, &registry));
     project.write("edited", "0");
-    let (format, count) = if can_boot { ("raw", usize::MAX) } else { ("rootfs", FIRST_BOOTABLE) };
-    let commands = COMMANDS.into_iter().chain([("", "", RUN)]).take(count);
     let cell = |(name, first, words): (&str, &str, &str)| {
+        if words.split(' ').any(|word| unfit.contains(&word)) {
+            return String::new();
+        }
         project.shell(first);
         let cell =
             measure(&project, &words.replace("FORMAT", format).replace("REGISTRY", &registry.host));
         eprintln!("{name}: {cell}");
         cell
     };
-    commands.map(cell).collect()
+    COMMANDS.map(cell).into()
 }
 
 /// Its time, and the peak memory of the largest process that it waited for.

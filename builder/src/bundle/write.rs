@@ -1,17 +1,17 @@
 //! Writes a bundle, whose bytes depend on the recipe, its files, its lock and kimg's commit alone.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::io::{BufWriter, Write};
+use std::io::{self, BufWriter, Write};
 use std::path::Path;
 use std::sync::Arc;
 
 use anyhow::Result;
 
 use super::{DOWNLOADS, FILES, HEAD, Head, LOCK, VERSION};
-use crate::digest::{Digest, FINGERPRINT};
-use crate::format::{self, BUFFER, file_header};
+use crate::digest::{Digest, FINGERPRINT, Hasher};
+use crate::format::{BUFFER, file_header};
 use crate::recipe::{LocalPath, Origin};
-use crate::tree::{Assembler, Inode, Supplier, Tree};
+use crate::tree::{self, Assembler, Inode, Supplier, Tree};
 use crate::{atomic, progress};
 
 /// The store must hold all that the lock pins.
@@ -19,26 +19,24 @@ pub fn write(inputs: Assembler, path: &Path) -> Result<()> {
     let Assembler { recipe, lock, store, .. } = inputs;
     progress::note(format_args!("writing {}", path.display()));
     let (tree, files) = gather(inputs)?;
-    let packed = store.scratch_file()?;
-    format::write_rootfs(&tree, packed.as_file())?;
+    let mut hasher = Hasher::default();
+    let files_size = io::copy(&mut tree::tar::reader(&tree), &mut hasher)?;
     let head = Head {
         version: VERSION,
         kimg: FINGERPRINT.to_owned(),
         recipe: recipe.documents[0].0.to_string(),
         files,
-        files_sha256: Digest::of_file(packed.path())?,
+        files_sha256: hasher.finish(),
     };
     let head = serde_json::to_vec_pretty(&head)?;
 
     atomic::renew(path, HEAD, |file| {
         let mut tar = tar::Builder::new(BufWriter::with_capacity(BUFFER, file));
         tar.append(&file_header(HEAD, head.len() as u64)?, &head[..])?;
-        let mut append = |name: &str, file: std::fs::File| {
-            tar.append(&file_header(name, file.metadata()?.len())?, file)
-        };
-        append(FILES, packed.reopen()?)?;
+        tar.append(&file_header(FILES, files_size)?, tree::tar::reader(&tree))?;
         for digest in BTreeSet::from_iter(lock.digests()) {
-            append(&format!("{DOWNLOADS}{digest}"), store.open_download(&digest)?)?;
+            let (name, file) = (format!("{DOWNLOADS}{digest}"), store.open_download(&digest)?);
+            tar.append(&file_header(&name, file.metadata()?.len())?, file)?;
         }
         Ok(tar.into_inner()?.flush()?)
     })

@@ -233,6 +233,9 @@ pub fn is_user_data(bytes: &[u8]) -> bool {
             start.retain(|byte| !byte.is_ascii_whitespace());
             inner = from_base64(&start[..start.len() / 4 * 4]).unwrap_or_default();
         }
+        if inner.is_empty() {
+            break;
+        }
         start = without_mark(&inner).into();
     }
     false
@@ -268,8 +271,12 @@ fn is_gzip(bytes: &[u8]) -> bool {
 }
 
 fn is_mime(bytes: &[u8]) -> bool {
-    let start = Message::parse(bytes[..bytes.len().min(START)].trim_ascii_start());
-    start.header("MIME-Version").is_some() || start.media_type().starts_with("multipart/")
+    let start = bytes[..bytes.len().min(START)].trim_ascii_start();
+    // The builder asks this of every file, and decoding a binary one is slow.
+    start.iter().take(8).all(u8::is_ascii) && {
+        let start = Message::parse(start);
+        start.header("MIME-Version").is_some() || start.media_type().starts_with("multipart/")
+    }
 }
 
 fn has_old_mac_line_ends(bytes: &[u8]) -> bool {
