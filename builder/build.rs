@@ -56,7 +56,8 @@ fn files(workspace: &Path, roots: &[&str]) -> Result<Vec<(String, PathBuf)>> {
 fn build_agent(workspace: &Path, out: &Path) -> Result<PathBuf> {
     let target = env::var("TARGET")?;
     // Beside the profiles' folders, so that check, test and release builds share one compilation.
-    let target_dir = out.ancestors().nth(4).ok_or("OUT_DIR is too shallow")?.join("embedded");
+    let target_dir = out.ancestors().skip_while(|folder| !folder.ends_with("build")).nth(2);
+    let target_dir = target_dir.ok_or("OUT_DIR is not in a build folder")?.join("embedded");
     let cargo_home = env::var_os("CARGO_HOME").map(PathBuf::from);
     let cargo_home = cargo_home.or(env::home_dir().map(|home| home.join(".cargo")));
     // A registry's folder is named after its address, which differs behind a mirror.

@@ -17,6 +17,8 @@ use std::process::Command;
 pub use command::{Running, assert_has, attempt, shell, succeed};
 use sha2::{Digest, Sha256};
 
+const PROGRAM: &str = "kimg-under-test";
+
 /// For scripts: `mirror Debian` and `mirror Debian-Security` print the machine's own.
 pub const MIRROR_FUNCTION: &str = "mirror() {
     apt-get indextargets --format '$(LABEL) $(REPO_URI)' |
@@ -45,7 +47,7 @@ pub fn noise(seed: u64, len: usize) -> Vec<u8> {
 }
 
 pub fn kimg_path() -> PathBuf {
-    profile_folder().join("kimg-under-test")
+    profile_folder().join(PROGRAM)
 }
 
 /// Cargo's, where what is slow to fetch is kept between runs.
@@ -59,5 +61,5 @@ pub fn workspace() -> &'static Path {
 
 fn profile_folder() -> PathBuf {
     let program = std::env::current_exe().unwrap();
-    program.ancestors().skip(1).find(|folder| !folder.ends_with("deps")).unwrap().to_owned()
+    program.ancestors().find(|folder| folder.join(PROGRAM).exists()).unwrap().to_owned()
 }

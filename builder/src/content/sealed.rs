@@ -8,7 +8,7 @@ use serde::de::DeserializeOwned;
 use crate::digest::Digest;
 
 pub fn seal(value: &impl Serialize, key: &Digest) -> Result<Vec<u8>> {
-    let mut bytes = postcard::to_stdvec(value)?;
+    let mut bytes = postcard::to_vec(value)?;
     bytes.extend(hash(&bytes, key).0);
     Ok(bytes)
 }

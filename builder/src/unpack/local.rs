@@ -119,9 +119,9 @@ fn list_disk(source: &Path, written: &[PathBuf]) -> Result<Vec<Member>> {
     // Where even the folder is private, that is a umask's doing, and says nothing of any one file.
     let folder = fs_err::metadata(source.parent().filter(|_| source.is_file()).unwrap_or(source))?;
     let is_shared = |it: &std::fs::Metadata| it.mode() & 0o044 != 0;
-    let member = |entry: walkdir::Result<DirEntry>| {
+    let member = |entry: Result<DirEntry, walkdir::Error>| {
         let entry = entry?;
-        let (file, metadata) = (entry.path(), entry.metadata()?);
+        let (file, metadata) = (entry.path(), fs_err::symlink_metadata(entry.path())?);
         let not_text = || format!("{} has a name that is not UTF-8", file.display());
         let kind = if metadata.is_dir() {
             Kind::Folder
