@@ -2,7 +2,6 @@
 //!
 //! The note is in memory. So an edition on trial is gone after a reboot, as it is after its time.
 
-use std::convert::Infallible;
 use std::time::Duration;
 
 use anyhow::Result;
@@ -57,7 +56,7 @@ pub fn catch_up(config: &NodeConfig, theirs: impl IntoIterator<Item = Edition>) 
     match system::restart_agent()? {}
 }
 
-pub fn revert(why: &str) -> Result<Infallible> {
+pub fn revert(why: &str) -> Result<!> {
     eprintln!("going back to the last settings: {why}");
     system::write(REVERTED, why, PRIVATE)?;
     system::remove(NOTE)?;
@@ -65,5 +64,5 @@ pub fn revert(why: &str) -> Result<Infallible> {
 }
 
 pub fn why_reverted() -> Result<Option<String>> {
-    Ok(system::read_if_present(REVERTED)?.map(|why| String::from_utf8_lossy(&why).into()))
+    Ok(system::read_if_present(REVERTED)?.map(String::from_utf8_lossy_owned))
 }

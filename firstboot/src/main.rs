@@ -26,8 +26,6 @@ mod step;
 mod system;
 mod template;
 
-use std::convert::Infallible;
-
 use anyhow::{Result, bail};
 
 const USAGE: &str = "usage: kimg-firstboot agent | watchdog | exec COMPONENT | credential CERTIFICATE KEY \
@@ -38,7 +36,7 @@ fn main() -> Result<()> {
     match run(&arguments.iter().map(String::as_str).collect::<Vec<_>>())? {}
 }
 
-fn run(arguments: &[&str]) -> Result<Infallible> {
+fn run(arguments: &[&str]) -> Result<!> {
     let is_init = std::process::id() == 1;
     match arguments {
         ["/init", for_systemd @ ..] if is_init => boot::from_initrd(for_systemd),

@@ -4,7 +4,6 @@
 //! through systemd's quoting, and no reload is needed.
 
 use std::collections::BTreeMap;
-use std::convert::Infallible;
 use std::os::unix::process::CommandExt;
 use std::process::Command;
 use std::time::{Duration, Instant};
@@ -55,7 +54,7 @@ pub fn started_at(component: Component) -> Result<OffsetDateTime> {
     Ok(fs_err::metadata(start_file(&component.to_string()))?.modified()?.into())
 }
 
-pub fn exec(component: &str) -> Result<Infallible> {
+pub fn exec(component: &str) -> Result<!> {
     let Invocation { program, arguments, environment, digest } =
         serde_json::from_slice(&fs_err::read(arguments_file(component))?)?;
     // A full /run must not keep the component down.

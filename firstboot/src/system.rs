@@ -1,6 +1,5 @@
 //! The operating system, as all of the agent uses it: programs, files and its own process.
 
-use std::convert::Infallible;
 use std::io::{ErrorKind, Read, Write};
 use std::net::IpAddr;
 use std::os::unix::fs::DirBuilderExt;
@@ -24,7 +23,7 @@ pub fn run(program: &str, arguments: &[&str]) -> Result<String> {
     let output = output.with_context(|| format!("cannot run {program}"))?;
     let complaint = String::from_utf8_lossy(&output.stderr);
     ensure!(output.status.success(), "{program} ended with {}: {complaint}", output.status);
-    Ok(String::from_utf8_lossy(&output.stdout).into())
+    Ok(String::from_utf8_lossy_owned(output.stdout))
 }
 
 pub fn read_if_present(path: impl AsRef<Path>) -> Result<Option<Vec<u8>>> {
@@ -143,7 +142,7 @@ pub fn hold_off_restart() -> MutexGuard<'static, ()> {
 }
 
 /// In the same process.
-pub fn restart_agent() -> Result<Infallible> {
+pub fn restart_agent() -> Result<!> {
     let _hold = hold_off_restart();
     Err(Command::new(AGENT).arg("agent").exec().into())
 }

@@ -71,7 +71,7 @@ impl Project {
     #[track_caller]
     pub fn await_text(&self, file: &str, text: &str, limit: Duration) {
         within(limit, || {
-            let said = String::from_utf8_lossy(&fs::read(self.path(file)).unwrap()).into_owned();
+            let said = String::from_utf8_lossy_owned(fs::read(self.path(file)).unwrap());
             assert!(said.contains(text) || !said.contains(": failed: "), "{said}");
             if said.contains(text) { Ok(()) } else { Err(format!("no {text:?} in:\n{said}")) }
         });

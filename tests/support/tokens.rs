@@ -33,8 +33,7 @@ impl Tokens {
         let (keys, expiring) = (folder.path().to_owned(), to_expire.clone());
         let server = Server::new(move |request| {
             let Some(access) = grant(request) else { return Reply::status(401) };
-            let is_expired =
-                expiring.fetch_update(Relaxed, Relaxed, |it| it.checked_sub(1)).is_ok();
+            let is_expired = expiring.try_update(Relaxed, Relaxed, |it| it.checked_sub(1)).is_ok();
             let now = SystemTime::now().duration_since(UNIX_EPOCH).unwrap().as_secs();
             let end = if is_expired { now - 900 } else { now + 900 };
             let claims = json!({ "iss": NAME, "aud": NAME, "exp": end, "access": access });

@@ -70,7 +70,7 @@ impl Objects {
     /// Those that containers name, less `${kimg.image.NAME}` and the add-on's `unbaked`.
     pub fn images(&self, addon: &Located<Addon>) -> Result<BTreeSet<ImageName>> {
         let is_baked = |image: &&str| {
-            let name = image.strip_prefix("${kimg.image.").and_then(|it| it.strip_suffix('}'));
+            let name = image.strip_circumfix("${kimg.image.", '}');
             name.is_none_or(|it| it.contains('}'))
                 && addon.unbaked.iter().all(|it| it != "*" && it != image)
         };

@@ -186,5 +186,5 @@ fn output_of(command: &str, cluster: &Path) -> Result<String> {
         let cause = format!("the secrets command ended with {}", output.status);
         bail!(Problem::new(cause).hint("check that it prints the secrets when run by itself"));
     }
-    Ok(String::from_utf8_lossy(&output.stdout).into())
+    Ok(String::from_utf8_lossy_owned(output.stdout))
 }

@@ -118,7 +118,7 @@ impl Content {
     }
 
     pub fn text(&self) -> io::Result<String> {
-        Ok(String::from_utf8_lossy(&self.bytes()?).into_owned())
+        Ok(String::from_utf8_lossy_owned(self.bytes()?))
     }
 }
 

@@ -20,7 +20,7 @@ pub fn under(name: &str) -> impl Iterator<Item = (&'static str, &'static [u8])> 
 }
 
 pub fn recipe_names() -> impl Iterator<Item = &'static str> {
-    under("recipes").filter_map(|(path, _)| path.strip_prefix('/')?.strip_suffix(".toml"))
+    under("recipes").filter_map(|(path, _)| path.strip_circumfix('/', ".toml"))
 }
 
 pub fn agent_digest() -> Digest {

@@ -15,11 +15,13 @@ pub const DOCKER_HUB: &str = "docker.io";
 checked_text!(
     /// A container image's name in full, as containerd looks it up.
     ImageName,
-    |text| in_full(text).with_context(|| {
+    |text| {
+        in_full(text).with_context(|| {
         format!(
             "{text:?} is not an image name like registry.example/app:1 or app@sha256:…, in lower case"
         )
     })
+    }
 );
 
 fn in_full(text: &str) -> Option<String> {

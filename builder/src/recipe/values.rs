@@ -67,7 +67,11 @@ checked_text!(UnitName, |text| {
 checked_text!(
     /// A suite or component of an apt repository.
     AptWord,
-    |text| if matches!(text, "/" | "./") { Ok(text.into()) } else { word(text, "a suite", "._-/+") }
+    |text| if matches!(text, "/" | "./") {
+        Ok(text.into())
+    } else {
+        word(text, "a suite", "._-/+")
+    }
 );
 checked_text!(
     /// `name`, `name=version` or `name=version*`.
@@ -80,7 +84,10 @@ checked_text!(
     KernelArgument,
     |text| {
         ensure!(!text.contains(char::is_control), "{text:?} holds a control character");
-        ensure!(text.is_ascii(), "{text:?} holds a curly quote, or something else that is not ASCII");
+        ensure!(
+            text.is_ascii(),
+            "{text:?} holds a curly quote, or something else that is not ASCII"
+        );
         ensure!(text.matches('"').count() % 2 == 0, "{text:?} leaves a quote open");
         Ok(text.to_owned())
     }

@@ -10,7 +10,6 @@ mod link;
 mod tftp;
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::convert::Infallible;
 use std::fmt::Display;
 use std::fs::File;
 use std::io::Write;
@@ -83,7 +82,7 @@ struct Server {
 }
 
 /// `build` gives the folder of the `pxe` format. It is called once all else is known to be right.
-pub fn run(args: Args, build: impl FnOnce() -> Result<PathBuf>) -> Result<Infallible> {
+pub fn run(args: Args, build: impl FnOnce() -> Result<PathBuf>) -> Result<!> {
     let settings = cluster::file::read(&args.cluster)?;
     let secrets = cluster::secrets::load(&args.cluster, args.secrets_command.as_deref())?;
     let link = Link::find(&args.interface)?;

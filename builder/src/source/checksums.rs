@@ -16,7 +16,7 @@ pub fn find(list: &str, path: &str) -> Option<Digest> {
             _ => return None,
         };
         let shared = names(listed).rev().zip(names(path).rev()).take_while(|(a, b)| a == b).count();
-        Some((shared, hash.parse().ok()?)).filter(|_| shared > 0)
+        (shared > 0).then_some((shared, hash.parse().ok()?))
     });
     let mut entries: BTreeSet<(usize, Digest)> = entries.collect();
     let best = entries.pop_last().filter(|best| entries.last().is_none_or(|next| next.0 < best.0));

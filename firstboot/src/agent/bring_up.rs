@@ -1,6 +1,5 @@
 //! The steps from a machine that knows its place to a Ready node.
 
-use std::convert::Infallible;
 use std::thread::{self, Scope};
 use std::time::Duration;
 
@@ -33,7 +32,7 @@ fn steps_of(store: Store) -> (&'static str, &'static str) {
 }
 
 impl Agent<'_> {
-    pub fn bring_up<'s>(&'s self, scope: &'s Scope<'s, '_>) -> Result<Infallible, Reported> {
+    pub fn bring_up<'s>(&'s self, scope: &'s Scope<'s, '_>) -> Result<!, Reported> {
         if Record::is_retired().unwrap_or_default() {
             return self.stay_retired();
         }
@@ -48,7 +47,7 @@ impl Agent<'_> {
         self.tend_members()
     }
 
-    fn stay_retired(&self) -> Result<Infallible, Reported> {
+    fn stay_retired(&self) -> Result<!, Reported> {
         step(REMOVED, |step| {
             services::kill(&[Kubelet, KubeProxy, KubeControllerManager, KubeScheduler])?;
             containerd::kill_containers();
@@ -98,7 +97,7 @@ impl Agent<'_> {
         Ok(roll)
     }
 
-    fn tend_members(&self) -> Result<Infallible, Reported> {
+    fn tend_members(&self) -> Result<!, Reported> {
         let is_healthy_after_a_pause = |store| {
             thread::sleep(Duration::from_secs(2));
             etcd::is_healthy(store)

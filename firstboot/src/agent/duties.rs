@@ -1,6 +1,5 @@
 //! What the agent goes on doing for as long as it runs, each in a thread of its own.
 
-use std::convert::Infallible;
 use std::thread::{self, Scope};
 use std::time::Duration;
 
@@ -140,7 +139,7 @@ impl Agent<'_> {
     }
 
     /// The kernel drops routes along with an address, as when a cable is out for a moment.
-    fn restore_routes(&self) -> Result<Infallible> {
+    fn restore_routes(&self) -> Result<!> {
         let changes = Changes::follow()?;
         loop {
             changes.await_next()?;

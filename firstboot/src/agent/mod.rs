@@ -9,7 +9,6 @@ mod health;
 mod lock;
 mod server;
 
-use std::convert::Infallible;
 use std::net::{Ipv4Addr, TcpListener};
 use std::path::Path;
 use std::sync::mpsc::{self, Sender};
@@ -65,7 +64,7 @@ struct Agent<'a> {
     retry_now: Sender<()>,
 }
 
-pub fn run() -> Result<Infallible> {
+pub fn run() -> Result<!> {
     let images = Arc::new(BakedImages::open(Path::new(BAKED_IMAGES))?);
     let listener = TcpListener::bind(registry::ADDRESS).context(registry::ADDRESS)?;
     let served = images.clone();
@@ -78,7 +77,7 @@ pub fn run() -> Result<Infallible> {
     }
 }
 
-fn become_node(images: &BakedImages) -> Result<Infallible, Reported> {
+fn become_node(images: &BakedImages) -> Result<!, Reported> {
     let Purpose { name, config, edition, metadata } = step("metadata", learn_purpose)?;
     if Medium::is_in_use() {
         if let Some(wanted) = &metadata.user_data.cloud_config.install {

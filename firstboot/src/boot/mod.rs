@@ -12,7 +12,6 @@ pub mod table;
 mod verity;
 mod writable;
 
-use std::convert::Infallible;
 use std::os::unix::process::CommandExt;
 use std::process::Command;
 use std::time::Duration;
@@ -42,7 +41,7 @@ pub fn in_container(for_systemd: &[&str]) -> ! {
 }
 
 fn hand_over(prepared: Result<(), Reported>, arguments: &[&str]) -> ! {
-    let systemd = |step: &_| -> Result<Infallible> {
+    let systemd = |step: &_| -> Result<!> {
         reset::carry_out(step)?;
         writable::mount_all(step)?;
         watchdog::start_if_on_trial()?;

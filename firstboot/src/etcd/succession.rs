@@ -3,7 +3,6 @@
 //!
 //! Either writes down its intent and starts its agent over, which carries that out before all else.
 
-use std::convert::Infallible;
 use std::io::Read;
 
 use anyhow::{Result, ensure};
@@ -74,7 +73,7 @@ pub fn give_way(seat: &Seat, own: &Roll) -> Result<()> {
         eprintln!("the cluster was restored, so this node's data is set aside");
         intend(&Intent { roll: roll.clone(), is_source: false })?;
     }
-    system::restart_agent().map(|never: Infallible| match never {})
+    system::restart_agent().map(|never| never)
 }
 
 pub fn carry_out(node: &Node) -> Result<()> {

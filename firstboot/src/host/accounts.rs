@@ -66,7 +66,7 @@ pub fn grant_sudo(users: &[User]) -> Result<()> {
 /// `has_namesake` says that a group has its name, at which useradd would stop.
 fn useradd_arguments(user: &User, has_namesake: bool) -> Vec<String> {
     let groups: Vec<&str> = user.groups.iter().map(|group| &**group).collect();
-    let own_group = Some(&user.name).filter(|_| has_namesake && !user.no_user_group);
+    let own_group = (has_namesake && !user.no_user_group).then_some(&user.name);
     let options = [
         ("uid", user.uid.map(|uid| uid.to_string())),
         ("gid", user.primary_group.as_ref().or(own_group).map(ToString::to_string)),

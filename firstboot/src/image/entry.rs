@@ -57,7 +57,7 @@ impl Entry {
     }
 
     fn named(file: &str) -> Option<Self> {
-        let (number, rest) = file.strip_prefix("kimg-")?.strip_suffix(".conf")?.split_once('-')?;
+        let (number, rest) = file.strip_circumfix("kimg-", ".conf")?.split_once('-')?;
         let (image, suffix) = rest.split_at(rest.find('+').unwrap_or(rest.len()));
         let mut credits = [Credit::Kept, Credit::OneTry, Credit::Spent].into_iter();
         let credit = credits.find(|credit| credit.suffix() == suffix)?;

@@ -183,7 +183,7 @@ pub fn ask_cloud(
         },
     };
     let reply = url.send("GET", &[("X-aws-ec2-metadata-token", &token)])?;
-    *ec2_token = Some(token).filter(|_| !matches!(reply, Reply::Unavailable(_)));
+    *ec2_token = (!matches!(reply, Reply::Unavailable(_))).then_some(token);
     Ok(reply)
 }
 

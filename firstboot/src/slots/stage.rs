@@ -53,7 +53,8 @@ pub fn holdings() -> Result<(Option<Hash>, Vec<Mark>)> {
     };
     let mut hashes = vec![Hash::default(); verity.data_blocks as usize];
     slot.read_exact_at(hashes.as_flattened_mut(), verity.leaves().start)?;
-    hashes.extend(uki.chunks_exact(BLOCK as usize).map(|block| verity::hash(&verity.salt, block)));
+    let (blocks, _) = uki.as_chunks::<{ BLOCK as usize }>();
+    hashes.extend(blocks.iter().map(|block| verity::hash(&verity.salt, block)));
     Ok((Some(verity.salt), hashes.iter().map(mark).collect()))
 }
 

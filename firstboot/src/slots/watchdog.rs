@@ -76,5 +76,5 @@ pub(super) fn collect_last_words() -> Result<()> {
 
 pub fn failed_boot() -> Result<String> {
     let log = system::read_if_present(FAILED_BOOT)?.context("no failed boot has left a log")?;
-    Ok(String::from_utf8_lossy(&log).into())
+    Ok(String::from_utf8_lossy_owned(log))
 }

@@ -31,7 +31,7 @@ impl Alternative {
         };
         let link = |path: &str, name: &str, target: &str| {
             let link = Link { path: path.into(), name: name.into(), target: target.into() };
-            Some(link).filter(|_| ![path, name, target].concat().contains(['$', '`']))
+            (![path, name, target].concat().contains(['$', '`'])).then_some(link)
         };
         let followers = rest.chunks(4).map(|follower| match follower {
             ["--slave", path, name, target] => link(path, name, target),
