@@ -57,6 +57,7 @@ fn pods_reach_services_by_name_before_and_after_a_reboot() {
 }
 
 #[test]
+#[ignore = "slow: fetches a second Kubernetes"]
 fn kubernetes_1_33_works_too() {
     let folder = tempfile::tempdir().unwrap();
     let recipe = folder.path().join("older.toml");

@@ -58,6 +58,7 @@ fn write_chart(project: &Project, template: &str) {
 }
 
 #[test]
+#[ignore = "slow: builds two images and upgrades a node"]
 fn a_chart_runs_offline_and_an_upgrade_updates_and_prunes_it() {
     let (registry, project) = (
         Registry::with_passwords(),

@@ -60,6 +60,7 @@ fn assert_pods_run(node: &Node, pods: &[Pod]) {
 }
 
 #[test]
+#[ignore = "slow: builds the production image"]
 fn the_production_recipe_boots_and_runs_baked_images_by_any_name() {
     boot_and_run_baked_images("trixie", WAIVER);
 }

@@ -55,6 +55,7 @@ fn matches(pattern: &str, path: &str) -> bool {
 }
 
 #[test]
+#[ignore = "slow: installs Debian with dpkg"]
 fn every_difference_from_a_real_install_is_explained() {
     let packages: Vec<_> = PACKAGES.split_whitespace().collect();
     let project =

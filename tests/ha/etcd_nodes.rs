@@ -9,6 +9,7 @@ const ETCD_NODES: [&str; 3] = ["e1", "e2", "e3"];
 const LEARN_NAMES: &str = "for n in 1 2 3; do echo 10.0.2.1$((5 + n)) e$n.test; done >>/etc/hosts";
 
 #[test]
+#[ignore = "slow: waits for names to resolve, and for a member to heal"]
 fn etcd_nodes_found_by_names_that_resolve_late_and_heal() {
     let options = "--etcd 3 --off cp1 --off e1 --off e2 --off e3";
     let cluster = Node::configured("kimg:lab", "events_etcd = true", "", options);

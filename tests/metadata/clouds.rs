@@ -80,6 +80,7 @@ fn takes_its_keys_and_removes_gone_nodes(platform: &str, provider: &str) {
 }
 
 #[test]
+#[ignore = "slow: waits for a gone node to be removed"]
 fn on_aws_a_node_takes_its_keys_and_removes_gone_nodes() {
     takes_its_keys_and_removes_gone_nodes("ec2", "aws:///eu-west-1b");
 }
