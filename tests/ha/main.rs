@@ -28,6 +28,8 @@ fn ask_etcd(
     let pki = cluster.folder_of(node).join("state/changes/etc/kubernetes/pki/etcd");
     let mut curl = cluster.try_enter(node, "--net").unwrap();
     curl.current_dir(pki).args("curl -s --fail-with-body --noproxy * --cacert ca.crt".split(' '));
+    // etcd never answers a request that it forwarded to a leader that has just died.
+    curl.args(["--max-time", "10"]);
     curl.args(["--cert", "peer.crt", "--key", "peer.key", "--data", &request.to_string()]);
     curl.arg(format!("https://127.0.0.1:{port}/v3/cluster/member/{verb}"));
     Ok(serde_json::from_str(&attempt(&mut curl)?).unwrap())
