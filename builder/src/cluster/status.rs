@@ -72,7 +72,8 @@ fn rows(agents: &Agents, more: &[Host]) -> Vec<Row> {
     let mut rows: Vec<_> = members.map(|it| row(&agents.cluster().name, it)).collect();
     let first = rows.iter().find_map(|row| row.founding.clone());
     for row in rows.iter_mut().filter(|row| row.founding.is_some() && row.founding != first) {
-        row.trouble = Some("it belongs to another founding than the first listed".into());
+        let own = row.trouble.take().map(|own| format!(": {own}")).unwrap_or_default();
+        row.trouble = Some(format!("it belongs to another founding than the first listed{own}"));
     }
     rows
 }
