@@ -135,7 +135,7 @@ fn append(
 fn random_trees_read_back_as_they_were() {
     let project = Project::with_shared_store(RECIPE);
     let config = Config {
-        cases: 12,
+        cases: 24,
         rng_seed: RngSeed::Fixed(1),
         max_shrink_iters: 40,
         failure_persistence: None,
