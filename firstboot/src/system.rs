@@ -116,11 +116,14 @@ pub fn in_container() -> bool {
     std::env::var_os("container").is_some() || Path::new("/run/systemd/container").exists()
 }
 
-/// In a container, init's own arguments stand for the kernel's.
+/// Init's own arguments, which stand for the kernel's. `/proc/1/cmdline` would not do: it is empty
+/// for a moment while init becomes systemd.
+pub const CONTAINER_ARGUMENTS: &str = "/run/kimg/cmdline";
+
 pub fn kernel_argument(name: &str) -> Result<String> {
-    let path = if in_container() { "/proc/1/cmdline" } else { "/proc/cmdline" };
+    let path = if in_container() { CONTAINER_ARGUMENTS } else { "/proc/cmdline" };
     let command_line = fs_err::read_to_string(path)?;
-    let mut words = command_line.split([' ', '\n', '\0']);
+    let mut words = command_line.split_ascii_whitespace();
     let value = words.find_map(|word| word.strip_prefix(name)?.strip_prefix('='));
     Ok(value.with_context(|| format!("the kernel's command line has no {name}"))?.into())
 }

@@ -22,7 +22,9 @@ const KUBELET_SETTINGS: [(&str, &str); 6] = [
     ("kernel/keys/root_maxbytes", "25000000"),
 ];
 
-pub fn prepare() -> Result<()> {
+pub fn prepare(arguments: &[&str]) -> Result<()> {
+    system::write(system::CONTAINER_ARGUMENTS, arguments.join(" "), PUBLIC)?;
+
     // The runtime has made all of /proc/sys read-only. These settings are the container's own.
     remount("/proc/sys/net", "/proc/sys/net", MsFlags::MS_BIND)?;
     remount("", "/proc/sys/net", MsFlags::MS_BIND | MsFlags::MS_REMOUNT)?;

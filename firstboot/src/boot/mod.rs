@@ -37,7 +37,7 @@ pub fn from_initrd(for_systemd: &[&str]) -> ! {
 }
 
 pub fn in_container(for_systemd: &[&str]) -> ! {
-    hand_over(step("container", |_| container::prepare()), for_systemd)
+    hand_over(step("container", |_| container::prepare(for_systemd)), for_systemd)
 }
 
 fn hand_over(prepared: Result<(), Reported>, arguments: &[&str]) -> ! {
