@@ -89,10 +89,19 @@ fn keys_are_replaced_under_a_writing_client() {
         "kubectl --kubeconfig /etc/kubernetes/admin.conf -s https://127.0.0.1:6443 get secret old";
     cluster.shell_on("cp2", read);
 
+    // It joined with the first token, so it would be out of reach once that is retired.
+    cluster.shell_on("w2", "systemctl stop kimg-firstboot");
+    assert_has(&cluster.operate("rotate join-token --retire --yes").unwrap_err(), "held back: w2");
+    cluster.shell_on("w2", "systemctl start kimg-firstboot");
+    cluster.await_health(3, 2);
     cluster.operate("rotate join-token --retire --yes").unwrap();
     cluster.switch_on("w3");
     cluster.eventually(|| {
         let said = cluster.operate("status --node 10.0.2.20").unwrap_or_else(|said| said);
+        said.contains("its join token is retired").then_some(()).ok_or(said)
+    });
+    cluster.eventually(|| {
+        let said = cluster.shell_on("w3", "journalctl -u kimg-firstboot -o cat");
         said.contains("the API to accept the join token").then_some(()).ok_or(said)
     });
     cluster.cut_power("w3");

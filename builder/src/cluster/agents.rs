@@ -14,7 +14,7 @@ use serde::de::DeserializeOwned;
 
 use super::credential::Credential;
 use crate::problem::Problem;
-use crate::{parallel, process, socks};
+use crate::{parallel, process, socks, web};
 
 const CONNECT_WITHIN: Duration = Duration::from_secs(4);
 const AT_ONCE: usize = 64;
@@ -169,14 +169,20 @@ impl Agents {
         sink: &mut dyn Write,
     ) -> Result<T> {
         let of_workers = self.of_workers.read().unwrap();
-        let client = match self.role_of(host) {
+        let role = self.role_of(host);
+        let client = match role {
             RoleName::Worker => of_workers.as_ref().context("no control plane vouches for it")?,
             _ => &self.of_listed,
         };
         let stream = self.route.connect(&host.to_string()).context("no answer")?;
         client.exchange(stream, request, payload, sink).map_err(|error| {
-            let kind = error.downcast_ref().map(std::io::Error::kind);
-            if kind == Some(WouldBlock) { anyhow!("{host} did not answer in time") } else { error }
+            if error.downcast_ref().map(std::io::Error::kind) == Some(WouldBlock) {
+                anyhow!("{host} did not answer in time")
+            } else if role == RoleName::Worker && web::is_about_a_certificate(error.as_ref()) {
+                anyhow!("its join token is retired, or another cluster's: give it new user-data")
+            } else {
+                error
+            }
         })
     }
 

@@ -48,7 +48,8 @@ fn stages(keys: &Keys, args: &Args, now: OffsetDateTime) -> Result<Vec<Keys>> {
     Ok(match (args.what, args.retire) {
         (Secret::JoinToken, false) => vec![keys.changed(|keys| {
             let token = std::mem::replace(&mut keys.join_token, JoinToken::generate());
-            keys.former_tokens.push(FormerToken { token, until: now + args.overlap.duration() });
+            let until = now + args.overlap.duration();
+            keys.former_tokens.push(FormerToken { token, until, is_retired: false });
         })],
         (Secret::JoinToken, true) => {
             vec![keys.changed(|keys| {
@@ -85,7 +86,7 @@ pub fn run(session: &Session, cluster: &Cluster, secrets: &Secrets, args: &Args)
             .hint("give -o FILE")
     })?;
     ensure!(agents.is_heard, survey::silence());
-    let keys = agents.current.keys.clone().context("there are no keys")?;
+    let mut keys = agents.current.keys.clone().context("there are no keys")?;
     let stages = stages(&keys, args, OffsetDateTime::now_utc().truncate_to_second())?;
     let effect = if args.what == Secret::JoinToken {
         "restart no component"
@@ -96,15 +97,18 @@ pub fn run(session: &Session, cluster: &Cluster, secrets: &Secrets, args: &Args)
         return Ok(());
     }
 
-    let mut edition = agents.current.clone();
-    // An interrupted run may have left some control planes a generation behind.
-    for keys in [keys].into_iter().chain(stages) {
+    let bring_in = |keys: &Keys| -> Result<Edition> {
         secrets::replace(&output, &Secrets { keys: keys.clone(), ..secrets.clone() })?;
-        agents.expect_tokens_of(&keys)?;
-        edition = Edition { keys: Some(keys), ..edition };
+        agents.expect_tokens_of(keys)?;
+        let edition = Edition { keys: Some(keys.clone()), ..agents.current.clone() };
         args.configure.roll(session, &[RoleName::ControlPlane], &edition)?;
         // One that is cut off, and not merely off, could not read what the others then write.
-        configure::check_end(session, &[RoleName::ControlPlane], &edition)?;
+        configure::check_end(session, &[RoleName::ControlPlane], &edition).map(|()| edition)
+    };
+    // An interrupted run may have left some control planes a generation behind.
+    let mut edition = bring_in(&keys)?;
+    for next in stages {
+        (edition, keys) = (bring_in(&next)?, next);
     }
     match args.what {
         Secret::EncryptionKey => {
@@ -112,13 +116,21 @@ pub fn run(session: &Session, cluster: &Cluster, secrets: &Secrets, args: &Args)
             let count: usize = agents.ask(&host, &Request::RewriteSecrets)?;
             progress::note(format_args!("encrypted {count} Secrets anew"));
         }
-        Secret::JoinToken if !args.retire => {
+        Secret::JoinToken => {
             progress::note(format_args!(
-                "note: replace workers' stored user-data within {}",
-                args.overlap
+                "note: {}",
+                match args.retire {
+                    true => "the earlier tokens let no worker join now".into(),
+                    false => format!("replace workers' stored user-data within {}", args.overlap),
+                }
             ));
             args.configure.roll(session, &[RoleName::Worker], &edition)?;
             configure::check_end(session, &[RoleName::Worker], &edition)?;
+            // Only now, since a worker that still had an earlier token could not be reached again.
+            if args.retire {
+                let retire = |it: &mut FormerToken| it.is_retired = true;
+                bring_in(&keys.changed(|keys| keys.former_tokens.iter_mut().for_each(retire)))?;
+            }
         }
         Secret::ServiceAccountKey if !args.retire => {
             progress::note(

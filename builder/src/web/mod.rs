@@ -120,7 +120,7 @@ fn failure(error: reqwest::Error) -> Failure {
     if error.is_builder() { Failure::Final(error.into()) } else { Failure::passing(error) }
 }
 
-fn is_about_a_certificate(error: &(dyn Error + 'static)) -> bool {
+pub fn is_about_a_certificate(error: &(dyn Error + 'static)) -> bool {
     // The `source` of an I/O error skips the error that it wraps.
     let cause = match error.downcast_ref::<std::io::Error>() {
         Some(error) => error.get_ref().map(|wrapped| wrapped as _),

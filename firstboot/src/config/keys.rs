@@ -15,7 +15,7 @@ pub struct Keys {
     /// Counts their changes.
     pub generation: u32,
     pub join_token: JoinToken,
-    /// A worker that was off during a rotation still serves under one of these.
+    /// Kept for good, so that one which a restore brings back is ended again.
     pub former_tokens: Vec<FormerToken>,
     /// The first signs, and any of them verifies.
     pub service_account: Vec<Key>,
@@ -32,6 +32,8 @@ pub struct FormerToken {
     /// Until then it still lets a worker join.
     #[serde(with = "time::serde::rfc3339")]
     pub until: OffsetDateTime,
+    /// Until it is, a worker that missed the rotation may still answer under it.
+    pub is_retired: bool,
 }
 
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
@@ -100,7 +102,7 @@ impl Keys {
     }
 
     pub fn worker_authorities(&self) -> Result<Vec<Certificate>> {
-        let former = self.former_tokens.iter().map(|former| &former.token);
+        let former = self.former_tokens.iter().filter(|it| !it.is_retired).map(|it| &it.token);
         former.chain([&self.join_token]).map(|token| Ok(token.authority()?.certificate)).collect()
     }
 }
