@@ -78,14 +78,15 @@ fn power_cuts_during_the_first_boot_end_in_a_working_node() {
 #[ignore = "boots a virtual machine"]
 fn a_clock_from_1970_and_then_ten_hours_fast_still_ends_ready() {
     let now = SystemTime::UNIX_EPOCH.elapsed().unwrap().as_secs();
-    // The controller manager gives a silent node 50 s.
+    // The controller manager gives a silent node 50 s. A kubelet that restarts may also report NotReady.
     let script = format!(
         r#"set_clock() {{ date -s @$(({now} + $(cut -d. -f1 /proc/uptime) + $1)); }}
         await 'clock to be set'; set_clock 36000
         await 'ready: done'; set_clock 0
         {RUN_A_POD}
         sleep 90
-        report="$(kubectl get node probe --no-headers), lost $(kubectl get events | grep -c NodeNotReady || :)""#
+        kubectl get events -o wide --field-selector reason=NodeNotReady | tee /run/events >/dev/console
+        report="$(kubectl get node probe --no-headers), lost $(grep -c node-controller /run/events || :)""#
     );
     let bench =
         control_plane(&script, "-nic user,model=virtio-net-pci,restrict=on -rtc base=1970-01-02");

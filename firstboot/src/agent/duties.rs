@@ -18,6 +18,7 @@ use crate::host::clock::{self, Correction};
 use crate::kube::approval::{self, Approver};
 use crate::kube::nodes::{self, NodeObject};
 use crate::kube::{balancer, bootstrap, control_plane, floating};
+use crate::node::Node;
 use crate::{backup, certificates, cloud, cni, kube, services};
 
 impl Agent<'_> {
@@ -152,12 +153,17 @@ impl Agent<'_> {
     }
 }
 
-pub fn outlast_clock_corrections() -> ! {
+pub fn outlast_clock_corrections(node: &Node) -> ! {
     repeat("following the clock", || match clock::await_correction()? {
         // Both keep tokens that are not valid yet. The controller manager also takes each
         // heartbeat for older than the last, and so every node for dead.
         Correction::Back => {
             eprintln!("the clock was set back, so what remembers the wrong time is restarted");
+            if node.config.role.secrets().is_some() {
+                // Or it could read them again before their kubelets have replaced them.
+                let api = kube::connect(node).map(|api| api.within(Duration::from_secs(10)));
+                let _the_api_may_be_down = api.and_then(|api| api.delete(nodes::HEARTBEATS));
+            }
             services::restart_if_running(&[KubeControllerManager, Kubelet])
         }
         Correction::FarForward => {

@@ -8,7 +8,7 @@ use time::format_description::well_known::Rfc3339;
 
 use super::Agent;
 use super::bring_up::REMOVED;
-use crate::kube::nodes::NodeObject;
+use crate::kube::nodes::{HEARTBEATS, NodeObject};
 use crate::record::Record;
 use crate::step::{Poll, Step};
 use crate::{
@@ -83,8 +83,7 @@ impl Agent<'_> {
         if let Role::Etcd { .. } = node.config.role {
             return Ok(Poll::Ready(()));
         }
-        let path =
-            format!("/apis/coordination.k8s.io/v1/namespaces/kube-node-lease/leases/{}", node.name);
+        let path = format!("{HEARTBEATS}/{}", node.name);
         let lease =
             kube::connect(node).and_then(|api| api.get(&path)).ok().flatten().unwrap_or_default();
         let renewed = lease["spec"]["renewTime"]

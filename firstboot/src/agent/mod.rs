@@ -128,7 +128,7 @@ fn become_node(images: &BakedImages) -> Result<!, Reported> {
         Ok((Agent::new(&node, seat, edition, retry_now)?, server, operators, clients))
     })?;
     thread::scope(|scope| {
-        scope.spawn(duties::outlast_clock_corrections);
+        scope.spawn(|| duties::outlast_clock_corrections(&node));
         scope.spawn(|| agent.serve(&server, &operators));
         agent.take_up_seats_duties(scope);
         if !node.is_alone() && !matches!(config.role, Role::Etcd { .. }) {

@@ -7,6 +7,8 @@ use ipnet::IpNet;
 use serde::Deserialize;
 
 pub const PATH: &str = "/api/v1/nodes";
+/// The Leases that kubelets renew, each under its Node's name.
+pub const HEARTBEATS: &str = "/apis/coordination.k8s.io/v1/namespaces/kube-node-lease/leases";
 pub const CONTROL_PLANE_LABEL: &str = "node-role.kubernetes.io/control-plane";
 
 #[derive(Clone, Default, PartialEq, Deserialize)]
