@@ -8,7 +8,7 @@ use std::sync::RwLock;
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, ensure};
-use kimg_firstboot::config::{Edition, Host, Keys, RoleName, Settings};
+use kimg_firstboot::config::{Edition, Host, Keys, RoleName, Settings, WorkerAuthorities};
 use kimg_firstboot::remote::{self, Client, Current, Payload, Request};
 use serde::de::DeserializeOwned;
 
@@ -115,24 +115,27 @@ impl Agents {
         let mut heard: Vec<_> = heard.collect();
         heard.sort_by_key(|it| it.edition.settings.revision);
 
-        let mut authorities =
-            Vec::from_iter(heard.iter().flat_map(|it| it.worker_authorities.clone()));
         let keys =
             heard.iter().filter_map(|it| it.edition.keys.clone()).chain(self.current.keys.take());
         let keys = keys.reduce(Keys::joined);
-        authorities
-            .extend(keys.as_ref().map(Keys::worker_authorities).transpose()?.into_iter().flatten());
+        // Only the newest count: a control plane that was left behind still names retired tokens.
+        let own = keys.as_ref().map(Keys::worker_authorities).transpose()?;
+        let authorities = heard.iter().flat_map(|it| &it.worker_authorities).chain(&own);
+        let client =
+            |it: &WorkerAuthorities| Client::new(&self.credential.identity, &it.certificates);
+        self.of_workers =
+            authorities.max_by_key(|it| it.generation).map(client).transpose()?.into();
         if let Some(newest) = heard.pop() {
             (self.current, self.is_heard) = (newest.edition, true);
         }
         self.current.keys = keys;
-        self.of_workers = Client::new(&self.credential.identity, &authorities).ok().into();
         Ok(())
     }
 
     /// A worker answers under the join token that it has.
     pub fn expect_tokens_of(&self, keys: &Keys) -> Result<()> {
-        let client = Client::new(&self.credential.identity, &keys.worker_authorities()?)?;
+        let client =
+            Client::new(&self.credential.identity, &keys.worker_authorities()?.certificates)?;
         *self.of_workers.write().unwrap() = Some(client);
         Ok(())
     }
@@ -179,7 +182,7 @@ impl Agents {
             if error.downcast_ref().map(std::io::Error::kind) == Some(WouldBlock) {
                 anyhow!("{host} did not answer in time")
             } else if role == RoleName::Worker && web::is_about_a_certificate(error.as_ref()) {
-                anyhow!("its join token is retired, or another cluster's: give it new user-data")
+                anyhow!("its join token is retired, or it is no worker of this cluster")
             } else {
                 error
             }

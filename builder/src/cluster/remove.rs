@@ -49,11 +49,11 @@ pub fn reset(
     ResetArgs { removal: args, lose_claims }: &ResetArgs,
 ) -> Result<()> {
     let (agents, member) = (session.agents, survey::find(session.agents, &args.node)?);
-    let absent = || {
-        Problem::new(format!("{member} does not answer"))
+    let absent = |why| {
+        Problem::new(format!("{member} does not answer ({why})"))
             .hint("`kimg cluster remove` takes a dead node")
     };
-    let last_boot = member.status.as_ref().ok().with_context(absent)?.boot_id.clone();
+    let last_boot = member.status.as_ref().map_err(absent)?.boot_id.clone();
     check(session, &member)?;
     let volumes = session.list("/api/v1/persistentvolumes?")?;
     let claims = Vec::from_iter(volumes.iter().filter_map(|it| claim_on(it, member.name()?)));

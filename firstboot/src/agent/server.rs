@@ -6,7 +6,7 @@ use std::thread;
 use std::time::Instant;
 
 use anyhow::{Context, Result, ensure};
-use kimg_firstboot::config::{Component, Edition, Store};
+use kimg_firstboot::config::{Component, Edition, Keys, Store};
 use kimg_firstboot::remote::{Call, Current, KEY_HOLDER, Payload, Request, Server};
 use serde_json::{Value, to_value};
 
@@ -144,10 +144,9 @@ impl Agent<'_> {
     fn current(&self, caller: &str) -> Result<Current> {
         let kept = Record::load()?.filter(|_| edition::is_on_trial()).map(|record| record.config);
         let edition = kept.as_ref().unwrap_or(self.node.config).edition();
-        let authorities =
-            edition.keys.as_ref().map(|keys| keys.worker_authorities()).transpose()?;
+        let worker_authorities = edition.keys.as_ref().map(Keys::worker_authorities).transpose()?;
         let keys = edition.keys.clone().filter(|_| caller == KEY_HOLDER);
         let edition = Edition { keys, join_token: None, ..edition };
-        Ok(Current { edition, worker_authorities: authorities.unwrap_or_default() })
+        Ok(Current { edition, worker_authorities })
     }
 }

@@ -33,7 +33,15 @@ pub struct FormerToken {
     #[serde(with = "time::serde::rfc3339")]
     pub until: OffsetDateTime,
     /// Until it is, a worker that missed the rotation may still answer under it.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub is_retired: bool,
+}
+
+/// What workers' agents serve under, by one generation of the keys.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct WorkerAuthorities {
+    pub generation: u32,
+    pub certificates: Vec<Certificate>,
 }
 
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
@@ -101,8 +109,12 @@ impl Keys {
         Authority::derived(name, &format!("kimg authority {} {name}", hex::encode(self.seed.0)))
     }
 
-    pub fn worker_authorities(&self) -> Result<Vec<Certificate>> {
+    pub fn worker_authorities(&self) -> Result<WorkerAuthorities> {
         let former = self.former_tokens.iter().filter(|it| !it.is_retired).map(|it| &it.token);
-        former.chain([&self.join_token]).map(|token| Ok(token.authority()?.certificate)).collect()
+        let each = former.chain([&self.join_token]).map(|it| Ok(it.authority()?.certificate));
+        Ok(WorkerAuthorities {
+            generation: self.generation,
+            certificates: each.collect::<Result<_>>()?,
+        })
     }
 }

@@ -36,7 +36,7 @@ pub use component::{Component, Flags, Store};
 pub use deposit::{Deposit, SecretName};
 pub use edition::{Edition, PUBLISHED_EDITION};
 pub use host::{CloudConfigText, ListedHost, MacAddress};
-pub use keys::{EncryptionKey, FormerToken, Keys};
+pub use keys::{EncryptionKey, FormerToken, Keys, WorkerAuthorities};
 pub use names::{DnsName, Endpoint, Host};
 pub use pool::{Pool, is_label_word};
 pub use proxy::Proxy;

@@ -8,10 +8,9 @@ use serde_json::Value;
 use time::OffsetDateTime;
 
 use crate::addon::State;
-use crate::config::{Component, DnsName, Edition, Host, Span, Store};
+use crate::config::{Component, DnsName, Edition, Host, Span, Store, WorkerAuthorities};
 use crate::image::delta::Piece;
 use crate::image::{Image, ImageId, Update};
-use crate::pki::Certificate;
 use crate::standing::{Nonce, Standing};
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -123,8 +122,8 @@ pub enum Verdict {
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Current {
     pub edition: Edition,
-    /// What workers' agents serve under.
-    pub worker_authorities: Vec<Certificate>,
+    /// An etcd node has none.
+    pub worker_authorities: Option<WorkerAuthorities>,
 }
 
 /// What a control plane or an etcd node tells the others.
