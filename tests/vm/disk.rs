@@ -38,7 +38,8 @@ text = """
 echo >>/var/boots; echo >>/etc/boots; sync
 root=$(cat /dev/dm-0 >/dev/null && echo whole || echo unreadable)
 state=$(df -BG --output=size /var | tail -1 | tr -d ' ')
-echo "probe: boots $(wc -l </var/boots) $(wc -l </etc/boots), root $root, state $state" >/dev/console
+failed=$(systemctl list-units --failed --plain --no-legend)
+echo "probe: boots $(wc -l </var/boots) $(wc -l </etc/boots), root $root, state $state, failed [$failed]" >/dev/console
 """
 "#;
 
@@ -95,7 +96,7 @@ fn state_lasts_and_grows_with_the_disk() {
     assert!(own.lines().count() == 5 && ids("probe.raw").lines().all(|id| !own.contains(id)));
 
     bench.shell("truncate -s 10G a");
-    assert_has(&bench.boot(&["a"]), "probe: boots 2 2, root whole, state 6G");
+    assert_has(&bench.boot(&["a"]), "probe: boots 2 2, root whole, state 6G, failed []");
     bench.assert_table_is_sound("a");
     assert_eq!(ids("a"), own);
 }
