@@ -45,8 +45,8 @@ fn a_mode_has_twelve_bits() {
 }
 
 #[test]
-fn names_that_would_split_a_line_of_etc_group_are_refused() {
-    for line in ["m a 120:", "m a,root b", "g a:b -"] {
+fn names_that_would_spoil_a_line_of_etc_group_are_refused() {
+    for line in ["m a 120:", "m a,root b", "g a:b -", "u a 120:#b"] {
         assert!(sysusers::apply(&mut Tree::default(), [line].into_iter(), &[]).is_err(), "{line}");
     }
 }

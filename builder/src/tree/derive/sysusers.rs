@@ -189,10 +189,10 @@ impl Accounts {
     }
 }
 
-/// These would end a name early in /etc/passwd or /etc/group.
+/// These would end a name early in /etc/passwd or /etc/group, or make its line a comment.
 fn check_name(name: &str) -> Result<()> {
-    let is_sound = !name.is_empty() && !name.contains([':', ',', '\n']);
-    ensure!(is_sound, "the name {name:?} is empty, or has a colon, a comma or a line break");
+    let is_sound = !name.is_empty() && !name.contains([':', ',', '#', '\n']);
+    ensure!(is_sound, "the name {name:?} is empty, or has a colon, a comma, a # or a line break");
     Ok(())
 }
 
