@@ -121,10 +121,7 @@ impl Agents {
         // Only the newest count: a control plane that was left behind still names retired tokens.
         let own = keys.as_ref().map(Keys::worker_authorities).transpose()?;
         let authorities = heard.iter().flat_map(|it| &it.worker_authorities).chain(&own);
-        let client =
-            |it: &WorkerAuthorities| Client::new(&self.credential.identity, &it.certificates);
-        self.of_workers =
-            authorities.max_by_key(|it| it.generation).map(client).transpose()?.into();
+        self.trust(authorities.max_by_key(|it| it.generation))?;
         if let Some(newest) = heard.pop() {
             (self.current, self.is_heard) = (newest.edition, true);
         }
@@ -134,9 +131,12 @@ impl Agents {
 
     /// A worker answers under the join token that it has.
     pub fn expect_tokens_of(&self, keys: &Keys) -> Result<()> {
-        let client =
-            Client::new(&self.credential.identity, &keys.worker_authorities()?.certificates)?;
-        *self.of_workers.write().unwrap() = Some(client);
+        self.trust(Some(&keys.worker_authorities()?))
+    }
+
+    fn trust(&self, authorities: Option<&WorkerAuthorities>) -> Result<()> {
+        let client = authorities.map(|it| Client::new(&self.credential.identity, &it.certificates));
+        *self.of_workers.write().unwrap() = client.transpose()?;
         Ok(())
     }
 
